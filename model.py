@@ -1,0 +1,1216 @@
+"""ELECTRA (Clark et al., 2020) in plain PyTorch, and its forms on disk.
+
+In reading order: shapes and presets, kernels, networks, the optimiser, tokenizers, model folders, checkpoints, and
+last what the scripts share: their flags, their processes and their run folder.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import errno
+import fcntl
+import json
+import math
+import os
+import pickle
+import re
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, fields, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recompute
+from tqdm import tqdm
+
+FORMAT_VERSION = 1  # of shards, checkpoints and model folders
+
+
+class UserError(Exception):
+    """A fault that the user can mend. Scripts print it without a traceback, so it names the place and the remedy."""
+
+
+# ---- Shapes and presets ----------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Config:
+    """The shape of one network, under the names that transformers' config.json uses."""
+
+    num_hidden_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    intermediate_size: int
+    embedding_size: int
+    vocab_size: int = 30522
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 2
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    layer_norm_eps: float = 1e-12
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int and not (isinstance(value, int) and value > 0):
+                raise UserError(f"{field.name} is {value!r}; make it a positive whole number")
+            if field.type is float and not (isinstance(value, int | float) and 0 <= value < 1):
+                raise UserError(f"{field.name} is {value!r}; make it at least 0 and below 1")
+        if self.hidden_size % self.num_attention_heads:
+            raise UserError(f"hidden_size {self.hidden_size} can't be split over {self.num_attention_heads} attention "
+                            "heads; choose a width that can (any multiple of 64 suits a generator)")  # fmt: skip
+
+    def generator(self, units_scale: float, layers_scale: float = 1.0) -> "Config":
+        """The generator that the paper pairs with this discriminator."""
+        hidden = max(1, round(self.hidden_size * units_scale))
+        layers = max(1, round(self.num_hidden_layers * layers_scale))
+        heads = max(1, hidden // 64)
+        return replace(
+            self, num_hidden_layers=layers, hidden_size=hidden, num_attention_heads=heads, intermediate_size=4 * hidden
+        )
+
+
+class Preset(NamedTuple):
+    config: Config
+    generator_units_scale: float
+    global_batch_size: int
+    lr: float
+    warmup_steps: int
+    num_train_steps: int
+    mask_prob: float
+    squad_lr: float
+    squad_layerwise_decay: float
+
+
+PRESETS = {
+    "tiny": Preset(Config(2, 128, 2, 512, 128), 1 / 2, 32, 1e-3, 100, 2_000, 0.15, 1e-3, 0.8),
+    "small": Preset(Config(12, 256, 4, 1024, 128), 1 / 4, 128, 5e-4, 10_000, 1_000_000, 0.15, 3e-4, 0.8),
+    "base": Preset(Config(12, 768, 12, 3072, 768), 1 / 3, 256, 2e-4, 10_000, 766_000, 0.15, 1e-4, 0.8),
+    "large": Preset(Config(24, 1024, 16, 4096, 1024), 1 / 4, 2048, 2e-4, 10_000, 400_000, 0.25, 5e-5, 0.9),
+}
+PRESETS |= {f"google_electra_{size}": PRESETS[size] for size in ("small", "base", "large")}
+
+
+class SpecialIds(NamedTuple):
+    pad: int
+    cls: int
+    sep: int
+    mask: int
+
+
+# ---- Kernels ---------------------------------------------------------------------------------------------------------
+
+_ATTENTION_SCORES = 2**24  # the most scores that the CPU path holds at once for a row
+_VOCAB_BLOCK = 128  # the head's vocabulary is padded to a multiple of this
+
+
+def dropout(x: Tensor, p: float) -> Tensor:
+    """Dropout that draws, on a CPU, one random word per row and per column in place of one per element.
+
+    Multiplying by an odd number permutes the odd 32-bit words, so each row and each column of the products is an
+    independent uniform sample. Stock dropout draws every element from one serial generator.
+    """
+    if p == 0 or x.is_cuda:
+        return F.dropout(x, p)
+    rows = torch.randint(-(2**31), 2**31, (*x.shape[:-1], 1), dtype=torch.int32) | 1
+    columns = torch.randint(-(2**31), 2**31, x.shape[-1:], dtype=torch.int32) | 1
+    keep = (rows * columns).ge_(round(p * 2**32) - 2**31)
+    return x * keep.to(x.dtype).div_(1 - p)
+
+
+def attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+    """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] and bias [batch, 1, 1, length]."""
+    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [batch, heads, length, head size]
+
+    def attend(queries: Tensor) -> Tensor:
+        scores = (queries * q.shape[-1] ** -0.5) @ k.mT
+        return dropout(scores.add_(bias).softmax(-1), p) @ v
+
+    block = max(1, _ATTENTION_SCORES // (heads * q.shape[2]))
+    if p == 0 or qkv.is_cuda:  # the CPU's fused kernel has no dropout
+        out = F.scaled_dot_product_attention(q, k, v, bias, p)
+    elif q.shape[2] <= block:
+        out = attend(q)
+    else:  # recomputing each block of queries in the backward pass keeps memory linear in length
+        out = torch.cat([recompute(attend, queries, use_reentrant=False) for queries in q.split(block, 2)], 2)
+    return out.transpose(1, 2).flatten(2)
+
+
+def mask_tokens(
+    ids: Tensor, noise: Tensor, special: SpecialIds, mask_prob: float, replace_prob: float, starts: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Choose positions without replacement, from uniforms `noise` [batch, 2, length]; whole words given their `starts`.
+
+    Returns the generator's input, and for each slot [batch, slots] its position and whether it is used.
+    """
+    length = ids.shape[1]
+    slots = min(length, max(1, int((mask_prob + 0.005) * length)))
+    real = ids != special.pad
+    candidates = real & (ids != special.cls) & (ids != special.sep) & (ids != special.mask)
+    count = (real.sum(1) * mask_prob).round().long().clamp(1, slots).minimum(candidates.sum(1))[:, None]
+    if starts is not None:
+        starts = starts | ~candidates | ~candidates.roll(1, 1)
+        first = (torch.arange(length, device=ids.device) * starts).cummax(1).values  # where each token's word starts
+        noise = noise.gather(2, first[:, None].expand_as(noise))
+        candidates = _choose_words(noise[:, 0], first, starts, candidates, count)
+        count = candidates.sum(1, keepdim=True)
+    positions = noise[:, 0].masked_fill(~candidates, 2).topk(slots, largest=False).indices
+    used = torch.arange(slots, device=ids.device) < count
+    hidden = used & (noise[:, 1].gather(1, positions) < replace_prob)
+    return ids.scatter(1, positions, ids.gather(1, positions).masked_fill(hidden, special.mask)), positions, used
+
+
+def _choose_words(noise: Tensor, first: Tensor, starts: Tensor, candidates: Tensor, count: Tensor) -> Tensor:
+    """Take words in the order of their noise while they fit into `count` tokens, and pass over those that don't."""
+    sizes = torch.zeros_like(first).scatter_add(1, first, candidates.long()).gather(1, first)
+    order = noise.argsort(dim=1, stable=True)  # a word's tokens share its noise, so they stay together
+    sizes, starts, candidates = (x.gather(1, order) for x in (sizes, starts, candidates))
+    chosen = torch.zeros_like(candidates)
+    for _ in range(4):  # a fixed number of rounds, each of which fills the room that a too-long word left
+        room = count - chosen.sum(1, keepdim=True)
+        fits = candidates & ~chosen & (sizes <= room)
+        chosen = chosen | (fits & ((sizes * (fits & starts)).cumsum(1) <= room))
+    return chosen.scatter(1, order, chosen)
+
+
+def loss_and_sample(
+    logits: Tensor, targets: Tensor, uniforms: Tensor, temperature: float = 1.0, disallow_correct: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From one softmax of [batch, slots, padded vocab]: each slot's loss and sample, and if its target is best."""
+    log_probs = logits.float().log_softmax(-1)
+    losses = -log_probs.gather(-1, targets[..., None])[..., 0]
+    scores = log_probs.detach()
+    correct = scores.amax(-1) == -losses
+    if disallow_correct:
+        scores = scores.scatter(-1, targets[..., None], -math.inf)
+    probs = (scores / temperature).softmax(-1) if disallow_correct or temperature != 1 else scores.exp()
+    # Inverse CDF in two levels, block then token, which spares a running sum over the whole vocabulary.
+    blocks = probs.unflatten(-1, (-1, _VOCAB_BLOCK))
+    masses = blocks.sum(-1)
+    block, rest = _invert_cdf(masses, uniforms[..., None] * masses.sum(-1, keepdim=True))
+    inside = blocks.gather(-2, block[..., None].expand(-1, -1, 1, _VOCAB_BLOCK))[..., 0, :]
+    return losses, (block * _VOCAB_BLOCK + _invert_cdf(inside, rest)[0])[..., 0], correct
+
+
+def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry whose interval holds `point`, and how far into it that lies. Rounding can't select an empty entry."""
+    before = F.pad(masses.cumsum(-1), (1, -1))
+    reached = (masses > 0) & (before <= point)
+    index = (torch.arange(masses.shape[-1], device=masses.device) * reached).amax(-1, keepdim=True)
+    return index, point - before.gather(-1, index)
+
+
+# ---- Networks --------------------------------------------------------------------------------------------------------
+
+
+def _truncated_normal(weight: Tensor) -> Tensor:
+    edge = math.erf(2 / math.sqrt(2))  # cut at two deviations, by inverse CDF
+    return weight.detach().uniform_(-edge, edge).erfinv_().mul_(0.02 * math.sqrt(2))
+
+
+def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = _truncated_normal) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    init(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _table(entries: int, width: int) -> nn.Embedding:
+    return nn.Embedding.from_pretrained(_truncated_normal(torch.empty(entries, width)), freeze=False)
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.dropout = config.hidden_dropout_prob
+        self.word = _table(config.vocab_size, config.embedding_size)
+        self.position = _table(config.max_position_embeddings, config.embedding_size)
+        self.segment = _table(config.type_vocab_size, config.embedding_size)
+        self.norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
+
+    def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
+        x = self.word(ids) + self.segment(segments) + self.position.weight[: ids.shape[1]]
+        return dropout(self.norm(x), self.dropout * self.training)
+
+
+class Layer(nn.Module):
+    """A post-LayerNorm transformer layer."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.qkv = linear(config.hidden_size, 3 * config.hidden_size)
+        self.attention_out = linear(config.hidden_size, config.hidden_size)
+        self.attention_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.up = linear(config.hidden_size, config.intermediate_size)
+        self.down = linear(config.intermediate_size, config.hidden_size)
+        self.output_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        attention_p = self.config.attention_probs_dropout_prob * self.training
+        p = self.config.hidden_dropout_prob * self.training
+        attended = attention(self.qkv(x), bias, self.config.num_attention_heads, attention_p)
+        x = self.attention_norm(x + dropout(self.attention_out(attended), p))
+        return self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), p))
+
+
+class Encoder(nn.Module):
+    """Token ids, segment ids and a mask of real tokens, each [batch, length], to states [batch, length, hidden]."""
+
+    def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = embeddings or Embeddings(config)
+        self.project: nn.Module = nn.Identity()
+        if config.embedding_size != config.hidden_size:
+            self.project = linear(config.embedding_size, config.hidden_size, nn.init.xavier_uniform_)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+
+    def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+        x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
+        bias = torch.where(real, 0.0, -10000.0)[:, None, None]  # finite, so that a row of padding alone stays finite
+        for layer in self.layers:
+            x = layer(x, bias)
+        return x
+
+
+class Generator(nn.Module):
+    """Logits [batch, slots, padded vocab] at the masked positions. The padding is -inf and has no weights."""
+
+    def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
+        super().__init__()
+        self.encoder = Encoder(config, embeddings)
+        self.lm_dense = linear(config.hidden_size, config.embedding_size)
+        self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
+        self.lm_bias = nn.Parameter(torch.zeros(config.vocab_size))
+
+    def forward(self, ids: Tensor, segments: Tensor, real: Tensor, positions: Tensor) -> Tensor:
+        x = self.encoder(ids, segments, real)
+        x = x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1]))  # [batch, slots, hidden]
+        padding = -len(self.lm_bias) % _VOCAB_BLOCK
+        table = F.pad(self.encoder.embeddings.word.weight, (0, 0, 0, padding))
+        bias = F.pad(self.lm_bias, (0, padding), value=-math.inf)
+        return F.linear(self.lm_norm(F.gelu(self.lm_dense(x))), table, bias)
+
+
+class Discriminator(nn.Module):
+    """A logit [batch, length] for "this token was replaced"."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.encoder = Encoder(config)
+        self.rtd_dense = linear(config.hidden_size, config.hidden_size)
+        self.rtd_out = linear(config.hidden_size, 1, nn.init.xavier_uniform_)
+
+    def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+        return self.rtd_out(F.gelu(self.rtd_dense(self.encoder(ids, segments, real))))[..., 0].float()
+
+
+# ---- The optimiser ---------------------------------------------------------------------------------------------------
+
+
+def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
+    """The paper's schedule, with steps counted from 0. Warm-up and decay multiply."""
+    return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
+
+
+class Optimizer:
+    """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
+
+    A step with a non-finite gradient changes no weight. Nothing here waits for the device.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: argparse.Namespace,
+        scale_loss: bool = False,
+        multipliers: dict[str, float] | None = None,  # of the rate, by parameter name
+    ) -> None:
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.max_grad_norm, self.scale_loss = args.max_grad_norm or math.inf, scale_loss
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        for name, p in self.parameters.items():
+            groups.setdefault((args.wd * (p.ndim > 1), (multipliers or {}).get(name, 1.0)), []).append(p)
+        self.adam = torch.optim.AdamW(
+            [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
+            betas=tuple(args.adam_betas),
+            eps=args.adam_epsilon,
+            fused=True,
+        )
+        for p in self.parameters.values():  # so late in the count, stock AdamW's bias correction is exactly 1
+            late = torch.tensor(1e9, device=p.device)
+            self.adam.state[p] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        self.loss_scale = torch.tensor(4096.0 if scale_loss else 1.0, device=p.device)  # multiply the loss by this
+        self.good_steps = torch.tensor(0, device=p.device)  # in a row
+        self.bad_steps = torch.tensor(0, device=p.device)  # in a row
+
+    def step(self, lr: float) -> Tensor:
+        """Update the weights, clear the gradients and return their norm before clipping."""
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True) / self.loss_scale
+        good = norm.isfinite()
+        for group in self.adam.param_groups:
+            group["lr"] = lr * group["multiplier"]
+        # The fused kernel divides by grad_scale, which here unscales and clips at once, and skips on found_inf.
+        clip = (norm / self.max_grad_norm).clamp(min=1)
+        vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
+        self.adam.step()
+        self.adam.zero_grad()
+        self.good_steps, self.bad_steps = (self.good_steps + 1) * good, (self.bad_steps + 1) * ~good
+        if self.scale_loss:
+            self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % 2000 == 0), 0.5)
+        return norm
+
+    def check(self, step: int, last_step: int) -> None:
+        """Stop a run whose gradients stay non-finite. This waits for the device, so call it only to log or save."""
+        if (bad := int(self.bad_steps)) >= min(20, last_step):
+            raise UserError(f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
+                            "steps changed nothing; try --dtype float32, or a new run with a lower --lr")  # fmt: skip
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = {name: dict(self.adam.state[p]) for name, p in self.parameters.items()}
+        scaler = {"loss_scale": self.loss_scale, "good_steps": self.good_steps, "bad_steps": self.bad_steps}
+        return {"optimizer": moments, "scaler": scaler}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, p in self.parameters.items():
+            for key, moment in self.adam.state[p].items():
+                moment.copy_(state["optimizer"][name][key])
+        self.good_steps.copy_(state["scaler"]["good_steps"])
+        self.bad_steps.copy_(state["scaler"]["bad_steps"])
+        if self.scale_loss:
+            self.loss_scale.copy_(state["scaler"]["loss_scale"])
+
+
+# ---- Files -----------------------------------------------------------------------------------------------------------
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}); restore it from its source") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object; restore it from its source")
+    return value
+
+
+def check_format(record: dict[str, Any], path: Path) -> None:
+    if record.get("format_version") != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {record.get('format_version')}, and this code reads version "
+                        f"{FORMAT_VERSION}; use the nanoELECTRA release that wrote it, or a later one")  # fmt: skip
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Write, sync, rename: whenever the process dies, `path` holds its old contents or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError
+        raise UserError(f"could not write {path} ({error.__context__ or error}). Earlier files are intact: make room "
+                        "or allow writing there, and run the command again") from None  # fmt: skip
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # some network file systems can't sync a folder
+        os.fsync(folder)
+    os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def lock_folder(folder: Path) -> IO[str]:
+    """Make `folder` and hold it for this job until the returned file is closed or the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = open(folder / ".lock", "a")  # noqa: SIM115
+    for _ in range(30):  # the workers of a job that was just killed need a moment to go
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.1)
+            continue
+        except OSError:
+            say(f"warning: the file system of {folder} has no locks, so take care to run one job there at a time")
+        return lock
+    raise UserError(f"another job is using {folder}; wait for it, or choose another output folder")
+
+
+def fingerprint(parts: Iterable[Any]) -> str:
+    """A short checksum of byte strings or arrays, to tell whether two inputs are the same."""
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return f"{checksum:08x}"
+
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I64": torch.int64, "I32": torch.int32}
+_DTYPES |= {"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The format is the header's size in 8 bytes, a JSON header, and the tensors' bytes end to end."""
+    size, tensors = path.stat().st_size, {}
+    try:
+        with open(path, "rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            if header_size > min(size - 8, 10**8):
+                raise ValueError("its header is longer than the file")
+            header = json.loads(file.read(header_size))
+            header.pop("__metadata__", None)
+            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+                dtype, shape, (begin, end) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+                in_place = 8 + header_size + begin == file.tell() and 8 + header_size + end <= size
+                if not in_place or min(shape, default=0) < 0 or end - begin != math.prod(shape) * dtype.itemsize:
+                    raise ValueError(f"the header's sizes for {name} don't match the file")
+                tensors[name] = torch.empty(shape, dtype=dtype)
+                file.readinto(tensors[name].view(-1).view(torch.uint8).numpy().data)
+            if file.tell() != size:
+                raise ValueError("it holds bytes that its header doesn't list")
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise UserError(f"{path} is not a sound safetensors file ({error}); fetch or export it again") from None
+    return tensors
+
+
+def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Write tensors as float32."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        begin, end = end, end + 4 * tensor.numel()
+        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [begin, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_write(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            file.write(tensor.detach().float().cpu().numpy().tobytes())
+
+
+def _load_tensors(path: Path) -> dict[str, Any]:
+    """torch.load that runs no code from the file."""
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, TypeError):
+        raise UserError(f"{path} is damaged or holds more than tensors and plain values, so it is not loaded; "
+                        "use a checkpoint of this project, or model.safetensors") from None  # fmt: skip
+
+
+def _locate(source: str, patterns: list[str]) -> Path:
+    """A local path as it is, or the files of the hub model of that name."""
+    if Path(source).exists():
+        return Path(source)
+    missing = f"{source} does not exist; give a path, or a hub name such as google/electra-small-discriminator"
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or Path(source).parent.exists():
+        raise UserError(missing)
+    try:
+        from huggingface_hub import snapshot_download
+
+        folder = Path(snapshot_download(source, allow_patterns=patterns))
+        if "model.safetensors" in patterns and not (folder / "model.safetensors").exists():
+            snapshot_download(source, allow_patterns=["pytorch_model.bin"])
+    except Exception as error:  # the hub's client, and the HTTP library under it, raise many kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{source} is not a local path, and fetching it from the hub failed ({reason}); "
+                        "check the name, or download the model and give its folder") from None  # fmt: skip
+    return folder
+
+
+# ---- Tokenizers ------------------------------------------------------------------------------------------------------
+
+_TOKENIZER_FILES = ["tokenizer.json", "vocab.txt", "tokenizer_config.json"]
+_SPECIAL_TOKENS = {
+    "pad": ("[PAD]", "<pad>"),
+    "cls": ("[CLS]", "<cls>", "<s>"),
+    "sep": ("[SEP]", "<sep>", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+    "unk": ("[UNK]", "<unk>"),
+}
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    """The token that the tokenizer has for each of the roles pad, cls, sep, mask and unk."""
+    known = ((role, name) for role, names in _SPECIAL_TOKENS.items() for name in reversed(names))
+    return {role: name for role, name in known if tokenizer.token_to_id(name) is not None}
+
+
+def special_ids(tokenizer: Tokenizer) -> SpecialIds:
+    tokens = special_tokens(tokenizer)
+    return SpecialIds(*(tokenizer.token_to_id(tokens[role]) for role in SpecialIds._fields))
+
+
+def vocab_size(tokenizer: Tokenizer) -> int:
+    return max(tokenizer.get_vocab().values()) + 1
+
+
+def parse_tokenizer(text: str | bytes, source: object) -> Tokenizer:
+    """The contents of a tokenizer.json, set to keep every token and to read a literal "[SEP]" as ordinary text."""
+    try:
+        tokenizer = Tokenizer.from_str(text if isinstance(text, str) else text.decode("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{source} is not a tokenizer ({error}); give a tokenizer.json or a vocab.txt") from None
+    tokens = special_tokens(tokenizer)
+    for role in SpecialIds._fields:
+        if role not in tokens:
+            names = " or ".join(_SPECIAL_TOKENS[role])
+            raise UserError(f"the tokenizer in {source} has no {role} token; add {names} to it, or use another")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.add_special_tokens(list(tokens.values()))
+    cls, sep = ((tokens[role], tokenizer.token_to_id(tokens[role])) for role in ("cls", "sep"))
+    tokenizer.post_processor = processors.BertProcessing(sep, cls)  # for other tools: the scripts build rows themselves
+    tokenizer.encode_special_tokens = True
+    # A Unigram or word-level model can still match "</s>" by itself, unless the literal is cut in two.
+    probe = tokenizer.encode(" ".join(tokens.values()), add_special_tokens=False).ids
+    if set(probe) & set(special_ids(tokenizer)):
+        pattern = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens.values())
+        steps = [tokenizer.pre_tokenizer, pre_tokenizers.Split(Regex(pattern), "isolated")]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+    return tokenizer
+
+
+def load_tokenizer(source: str, keep_case: bool = False) -> Tokenizer:
+    """From a tokenizer.json, a vocab.txt, a folder with either, or a hub name. `keep_case` is for a vocab.txt."""
+    path = _locate(source, _TOKENIZER_FILES)
+    if path.is_dir():
+        files = [path / name for name in _TOKENIZER_FILES[:2] if (path / name).exists()]
+        if not files:
+            raise UserError(f"{source} holds neither tokenizer.json nor vocab.txt; copy the model's tokenizer there")
+        path = files[0]
+    if path.suffix.lower() == ".json":
+        return parse_tokenizer(path.read_bytes(), path)
+    try:
+        entries = path.read_bytes().decode("utf-8-sig").removesuffix("\n").split("\n")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; give a tokenizer.json, or a vocab.txt saved as UTF-8") from None
+    entries = [entry.removesuffix("\r") for entry in entries]
+    last = {entry: index for index, entry in enumerate(entries)}  # as in BERT, the last of repeated entries is used
+    vocab = {entry if last[entry] == i else f"[repeated {i}]": i for i, entry in enumerate(entries)}
+    # Where no tokenizer_config.json says how to normalise, the entries show whether case and accents were kept.
+    words = "".join(entry for entry in entries if not entry.startswith(("[", "<")))
+    settings_file = path.with_name("tokenizer_config.json")
+    settings = read_json(settings_file) if settings_file.exists() else {}
+    lower = settings.get("do_lower_case", words == words.lower()) and not keep_case
+    unaccented = lower and unicodedata.is_normalized("NFD", words)
+    unknown = next((name for name in _SPECIAL_TOKENS["unk"] if name in vocab), None)
+    if unknown is None:
+        raise UserError(f"{path} has no [UNK] line; give a WordPiece vocab.txt with one token a line")
+    tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents", None if "do_lower_case" in settings else unaccented),
+        lowercase=lower,
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    return parse_tokenizer(tokenizer.to_str(), path)
+
+
+# ---- Model folders ---------------------------------------------------------------------------------------------------
+
+_LAYER_NAMES = {
+    "qkv": ["attention.self.query", "attention.self.key", "attention.self.value"],
+    "attention_out": ["attention.output.dense"],
+    "attention_norm": ["attention.output.LayerNorm"],
+    "up": ["intermediate.dense"],
+    "down": ["output.dense"],
+    "output_norm": ["output.LayerNorm"],
+}
+_OTHER_NAMES = {
+    "encoder.embeddings.word": "electra.embeddings.word_embeddings",
+    "encoder.embeddings.position": "electra.embeddings.position_embeddings",
+    "encoder.embeddings.segment": "electra.embeddings.token_type_embeddings",
+    "encoder.embeddings.norm": "electra.embeddings.LayerNorm",
+    "encoder.project": "electra.embeddings_project",
+    "lm_dense": "generator_predictions.dense",
+    "lm_norm": "generator_predictions.LayerNorm",
+    "rtd_dense": "discriminator_predictions.dense",
+    "rtd_out": "discriminator_predictions.dense_prediction",
+    "head.qa_outputs": "qa_outputs",
+    **{f"head.{x}": f"head/{x}" for x in ("start", "end_hidden", "end_out", "answerable_hidden", "answerable_out")},
+}
+_OLD_SPELLINGS = {
+    r"^(bert\.)?(?=embeddings|encoder)": "electra.",
+    r"^cls\.predictions\.transform": "generator_predictions",
+    r"^cls\.predictions\.bias": "generator_lm_head.bias",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+}
+_ARCHITECTURES = {
+    "rtd_out.bias": "ElectraForPreTraining",
+    "lm_bias": "ElectraForMaskedLM",
+    "head.qa_outputs.bias": "ElectraForQuestionAnswering",
+}
+
+
+def _transformers_names(config: Config) -> dict[str, list[str]]:
+    """For each of our weights, the weights of transformers that are stacked in it."""
+    modules = {ours: [theirs] for ours, theirs in _OTHER_NAMES.items()}
+    for i in range(config.num_hidden_layers):
+        for ours, theirs in _LAYER_NAMES.items():
+            modules[f"encoder.layers.{i}.{ours}"] = [f"electra.encoder.layer.{i}.{name}" for name in theirs]
+    names = {f"{m}.{kind}": [f"{name}.{kind}" for name in modules[m]] for m in modules for kind in ("weight", "bias")}
+    return names | {"lm_bias": ["generator_lm_head.bias"]}
+
+
+def from_transformers(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    """An ELECTRA or BERT state dict under our names, in float32. Poolers and other tasks' heads are left out."""
+    for old, new in _OLD_SPELLINGS.items():
+        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    names = {ours: theirs for ours, theirs in _transformers_names(config).items() if set(theirs) <= tensors.keys()}
+    return {ours: torch.cat([tensors[name].float() for name in theirs]) for ours, theirs in names.items()}
+
+
+def to_transformers(weights: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    names = _transformers_names(config)
+    parts = (zip(names[name], weight.chunk(len(names[name])), strict=True) for name, weight in weights.items())
+    return {name: tensor for part in parts for name, tensor in part}
+
+
+@dataclass
+class SavedModel:
+    """One network as it is kept on disk. `info` may hold trained_length, qa_head and null_threshold."""
+
+    config: Config
+    weights: dict[str, Tensor]
+    tokenizer: Tokenizer
+    info: dict[str, Any]
+    source: str = ""
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.weights[name].contiguous().numpy() for name in sorted(self.weights))
+
+    def load_into(self, network: nn.Module) -> list[str]:
+        """Fill the network and return the names of the weights that stay new, which only a head's may."""
+        needed = network.state_dict()
+        for name, weight in needed.items():
+            found = tuple(self.weights[name].shape) if name in self.weights else None
+            if found != weight.shape and (found or name.startswith("encoder.")):
+                theirs = _transformers_names(self.config)[name][0]
+                raise UserError(f"{self.source} should hold {theirs} with shape {tuple(weight.shape)}, and has "
+                                f"{found or 'none'}; check that its config.json belongs to its weights")  # fmt: skip
+        network.load_state_dict({name: self.weights[name] for name in needed if name in self.weights}, strict=False)
+        return [name for name in needed if name not in self.weights]
+
+
+def load_model(source: str, part: str | None = None) -> SavedModel:
+    """From a model folder, a hub name, a run (its newest sound checkpoint) or a checkpoint.
+
+    `part` names the network to take from a checkpoint; by default the discriminator, or the only one there is.
+    """
+    path = _locate(source, ["config.json", "model.safetensors", *_TOKENIZER_FILES])
+    if path.name in ("model.safetensors", "pytorch_model.bin", "config.json"):
+        path = path.parent
+    if (path / "config.json").exists():
+        saved = _read_model_folder(path, source)
+    else:
+        file = newest_checkpoint(path) if path.is_dir() else path
+        if file is None:
+            raise UserError(f"{source} holds no config.json and no sound checkpoint; give a model folder or a run")
+        state = read_checkpoint(file, verify=file == path)
+        part = part or next(iter(state["configs"]))
+        if part not in state["configs"]:
+            raise UserError(f"{file} holds no {part}; it has: {', '.join(state['configs'])}")
+        prefix = f"{part}." if part in ("generator", "discriminator") else ""
+        weights = {name.removeprefix(prefix): w for name, w in state["model"].items() if name.startswith(prefix)}
+        tokenizer = parse_tokenizer(state["tokenizer"], file)
+        saved = SavedModel(Config(**state["configs"][part]), weights, tokenizer, state["info"], str(file))
+    if vocab_size(saved.tokenizer) > saved.config.vocab_size:
+        raise UserError(f"the tokenizer in {source} has {vocab_size(saved.tokenizer)} tokens and the model only "
+                        f"{saved.config.vocab_size}; put the tokenizer that it was trained with there")  # fmt: skip
+    return saved
+
+
+def _read_model_folder(folder: Path, source: str) -> SavedModel:
+    settings = read_json(folder / "config.json")
+    supported = {"model_type": ("bert", "electra"), "hidden_act": ("gelu",), "position_embedding_type": ("absolute",)}
+    for key, values in {**supported, "is_decoder": (False,)}.items():
+        if settings.get(key, values[0]) not in values:
+            raise UserError(f"{source} has {key} {settings[key]!r}, which this code does not compute; "
+                            f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values))}")  # fmt: skip
+    info = settings.get("nanoelectra", {"format_version": FORMAT_VERSION})
+    check_format(info, folder / "config.json")
+    settings.setdefault("embedding_size", settings.get("hidden_size"))
+    try:
+        config = Config(**{field.name: settings[field.name] for field in fields(Config) if field.name in settings})
+    except (TypeError, UserError) as error:
+        raise UserError(f"{folder / 'config.json'} doesn't describe an ELECTRA or BERT model: {error}") from None
+    if (folder / "model.safetensors").exists():
+        tensors = read_safetensors(folder / "model.safetensors")
+    elif (folder / "pytorch_model.bin").exists():
+        tensors = _load_tensors(folder / "pytorch_model.bin")
+    else:
+        raise UserError(f"{source} holds neither model.safetensors nor pytorch_model.bin; copy the weights there")
+    if any(f"encoder.layer.{config.num_hidden_layers}." in name for name in tensors):
+        raise UserError(f"{source} holds more layers than its config.json says; check that the two belong together")
+    return SavedModel(config, from_transformers(tensors, config), load_tokenizer(str(folder)), info, source)
+
+
+def save_model(folder: Path, saved: SavedModel) -> None:
+    """Write a folder that transformers' Auto classes load. config.json comes last, and marks the folder as whole."""
+    architecture = next((name for key, name in _ARCHITECTURES.items() if key in saved.weights), "ElectraModel")
+    config, tokenizer = saved.config, saved.tokenizer
+    folder.mkdir(parents=True, exist_ok=True)
+    write_safetensors(folder / "model.safetensors", to_transformers(saved.weights, config))
+    write_text(folder / "tokenizer.json", tokenizer.to_str())
+    tokenizer_settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
+        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+        "model_max_length": config.max_position_embeddings,
+    }
+    tokenizer_settings |= {f"{role}_token": token for role, token in special_tokens(tokenizer).items()}
+    write_json(folder / "tokenizer_config.json", tokenizer_settings)
+    facts = "".join(f"- {key}: {value}\n" for key, value in (asdict(config) | saved.info).items())
+    card = f"# {architecture}\n\nTrained with nanoELECTRA. Load it with transformers' `{architecture}`.\n\n{facts}"
+    write_text(folder / "README.md", f"---\nlibrary_name: transformers\ntags: [electra]\n---\n{card}")
+    settings = {"model_type": "electra", "architectures": [architecture], "hidden_act": "gelu", **asdict(config)}
+    settings["pad_token_id"] = special_ids(tokenizer).pad
+    write_json(folder / "config.json", settings | {"nanoelectra": saved.info | {"format_version": FORMAT_VERSION}})
+
+
+# ---- Checkpoints and the run folder ----------------------------------------------------------------------------------
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """In the order of their steps."""
+    files = (file for file in folder.glob("checkpoint-*.pt") if re.fullmatch(r"checkpoint-\d+", file.stem))
+    return sorted(files, key=lambda file: int(file.stem.partition("-")[2]))
+
+
+def _is_sound(path: Path) -> bool:
+    """Check the zip's CRCs, which torch.load doesn't."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch.load leaves a member's tensor unread if a flipped attribute bit marks it as a folder.
+            return archive.testzip() is None and not any(member.external_attr for member in archive.infolist())
+    except Exception as error:  # damaged headers raise many kinds
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # a failing disk or a missing permission says nothing about the file
+        return False
+
+
+def newest_checkpoint(folder: Path, set_aside: bool = False) -> Path | None:
+    """The newest checkpoint that is sound. With `set_aside`, the damaged ones that are newer get another name."""
+    for file in reversed(list_checkpoints(folder)):
+        if _is_sound(file):
+            return file
+        kept = file.rename(file.with_name(f"{file.name}.{time.time_ns()}.damaged")) if set_aside else file
+        say(f"warning: {file} is damaged, so the checkpoint before it is used, if any; it is kept as {kept.name}")
+    return None
+
+
+def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+    if verify and not _is_sound(path):
+        raise UserError(f"{path} is damaged or not a checkpoint; give its run's folder to use the newest sound one")
+    state = _load_tensors(path)
+    if not {"step", "model", "configs", "tokenizer", "settings", "info"} <= state.keys():
+        raise UserError(f"{path} is not a nanoELECTRA checkpoint; give a run, one of its checkpoints or a model folder")
+    check_format(state, path)
+    return state
+
+
+class Run:
+    """A training run's folder. Every rank calls the methods, and rank 0 does the writing.
+
+    Opening it takes the lock, and finds the checkpoint to go on from, whose `settings` must be the ones given.
+    """
+
+    def __init__(self, folder: Path, settings: dict[str, Any], args: argparse.Namespace) -> None:
+        self.folder, self.settings, self._keep = folder, settings, args.max_saved_ckpt
+        self._writer = dist.get_rank() == 0
+        found: list[Path | None] = [None]
+        if self._writer:
+            self._lock = lock_folder(folder)
+            if _finished_at(folder) and not list_checkpoints(folder):
+                raise UserError(f"{folder} holds a finished run without its checkpoints; choose another --output_dir")
+            found = [newest_checkpoint(folder, set_aside=True)]
+        dist.broadcast_object_list(found, device=torch.device("cpu"))
+        self._state = read_checkpoint(found[0], verify=False) if found[0] else {}
+        self.saved_step: int = self._state.get("step", 0)
+        self.finished = found[0] is not None and _finished_at(folder) == str(self.saved_step)
+        if self._state:
+            saved = self._state["settings"]
+            for key, value in settings.items():
+                derived = key == "global_batch_size" and not args.global_batch_size  # then the saved one wins
+                if saved.get(key) != value and not derived:
+                    raise UserError(f"{folder} holds a run with {key} = {saved.get(key)}, and this command has {value}."
+                                    " Repeat that setting to resume, or choose another --output_dir")  # fmt: skip
+            self.settings = saved
+
+    def resume(self, model: nn.Module, optimizer: Optimizer) -> int:
+        """Restore the checkpoint, if any, forget the log lines that will be written again, and return the step."""
+        if state := self._state:
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state)
+            self._state = {}
+            say(f"resuming from step {self.saved_step}")
+        if self._writer:
+            (self.folder / "FINISHED").unlink(missing_ok=True)
+            for partial in self.folder.glob(".*.partial"):
+                partial.unlink()
+            log, kept = self.folder / "metrics.jsonl", []
+            for line in log.read_text(errors="replace").splitlines() if log.exists() else []:
+                with contextlib.suppress(ValueError, KeyError):  # a line that a crash cut short
+                    record = json.loads(line)
+                    if record["step"] + (record["split"] == "valid") <= self.saved_step:
+                        kept.append(line + "\n")
+            write_text(log, "".join(kept))
+        return self.saved_step
+
+    def log(self, step: int, split: str, metrics: dict[str, float], remark: str = "") -> None:
+        if self._writer:
+            record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+            with open(self.folder / "metrics.jsonl", "a") as file:
+                file.write(json.dumps({"step": step, "split": split, **record}) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            say(f"step {step} {split}  " + "  ".join(f"{name} {x:.5g}" for name, x in metrics.items()) + remark)
+
+    def save(self, step: int, model: nn.Module, optimizer: Optimizer, **contents: Any) -> None:
+        """Write a checkpoint, and only then prune. `contents` are its configs, tokenizer and info."""
+        if not torch.stack([p.isfinite().all() for p in model.parameters()]).all():
+            raise UserError(f"the weights are not finite at step {step}, so they are not saved; lower --lr")
+        if self._writer:
+            state = {"format_version": FORMAT_VERSION, "step": step, "settings": self.settings, **contents}
+            with atomic_write(self.folder / f"checkpoint-{step:07d}.pt") as file:
+                torch.save(state | {"model": dict(model.state_dict())} | optimizer.state_dict(), file)
+            for old in list_checkpoints(self.folder)[: -self._keep]:
+                old.unlink()
+        self.saved_step = step
+
+    def finish(self) -> None:
+        if self._writer:
+            write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
+
+
+def _finished_at(folder: Path) -> str | None:
+    return (folder / "FINISHED").read_text().strip() if (folder / "FINISHED").exists() else None
+
+
+# ---- Command lines and processes -------------------------------------------------------------------------------------
+
+
+def say(message: str) -> None:
+    """Print once for the whole job, clear of any progress bar. A lost terminal must not end a run."""
+    if os.environ.get("RANK", "0") == "0":
+        with contextlib.suppress(OSError):
+            tqdm.write(message)
+            sys.stdout.flush()
+
+
+class Progress(contextlib.AbstractContextManager["Progress"]):
+    """A bar on a terminal, and the times that log lines need."""
+
+    def __init__(self, step: int, last: int) -> None:
+        self._step, self._last = step, last
+        self._start = self._lap = (step, time.monotonic())
+        self._bar = tqdm(total=last, initial=step, unit="step", disable=True if dist.get_rank() else None)
+
+    def advance(self) -> int:
+        self._bar.update()
+        self._step += 1
+        return self._step
+
+    def lap(self) -> tuple[int, float, str]:
+        """The steps and seconds since the last call, and the time left."""
+        (step, then), now = self._lap, time.monotonic()
+        self._lap = (self._step, now)
+        left = (now - self._start[1]) / (self._step - self._start[0]) * (self._last - self._step)
+        return self._step - step, now - then, f"  left {tqdm.format_interval(left)}"
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+
+class Parser(argparse.ArgumentParser):
+    """Hyphens stand for underscores, abbreviations are refused, and help shows the defaults."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter)
+
+    def flag(self, names: str, kind: Any, default: Any, text: str, **options: Any) -> None:
+        """`kind` is bool for a switch, a list of choices, or a function that reads the value."""
+        if kind is bool:
+            options["action"] = "store_true"
+        else:
+            options |= {"choices": kind} if isinstance(kind, list) else {"type": kind, "metavar": "X"}
+            text += "" if default is None else f" (default: {default})"
+        self.add_argument(*names.split(), default=default, help=text, **options)
+
+    def read(self, argv: list[str] | None) -> argparse.Namespace:
+        words = sys.argv[1:] if argv is None else argv
+        return self.parse_args([re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), w) for w in words])
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (--help lists the flags)")
+
+
+def number(kind: type, interval: str) -> Callable[[str], Any]:
+    """A flag's type: an int or a float in an interval such as "[0, 1)"."""
+    low, high = map(float, interval[1:-1].split(","))
+
+    def read(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            x = kind(text)
+            if low < x < high or (x == low and interval[0] == "[") or (x == high and interval[-1] == "]"):
+                return x
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number in {interval}")
+
+    return read
+
+
+COUNT, WHOLE = number(int, "[1, inf)"), number(int, "[0, inf)")
+POSITIVE, NON_NEGATIVE = number(float, "(0, inf)"), number(float, "[0, inf)")
+SHARE, SHARE_BELOW_ONE = number(float, "[0, 1]"), number(float, "[0, 1)")
+
+
+def _betas(text: str) -> list[float]:
+    return [SHARE_BELOW_ONE(beta) for beta in text.strip("()[], ").replace(",", " ").split()]
+
+
+def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) -> None:
+    """The flags that both trainers have."""
+    flag = parser.flag
+    flag("--do_train", bool, False, "train; with neither this nor --do_eval, both are done where there is data")
+    flag("--do_eval", bool, False, "evaluate")
+    flag("--global_batch_size", COUNT, None, "rows per update, over all processes")
+    flag("--batch_size", COUNT, None, "rows per process per forward pass (default: by the device's memory)")
+    flag("--num_accumulated", COUNT, None, "passes per update; with --batch_size it sets the global batch")
+    flag("--num_train_steps", COUNT, None, "updates in all")
+    flag("--lr", POSITIVE, None, "peak learning rate (default: the preset's)")
+    flag("--wd", NON_NEGATIVE, weight_decay, "decoupled weight decay")
+    flag("--adam_betas", _betas, [[0.9, 0.999]], "two decay rates, as 0.9,0.999", nargs="+")
+    flag("--adam_epsilon", POSITIVE, 1e-6, "added outside the root")
+    flag("--max_grad_norm", NON_NEGATIVE, 1.0, "clip the whole gradient to this norm; 0 for no clip")
+    flag("--hidden_dropout_prob", SHARE_BELOW_ONE, None, "dropout on hidden states (default: the model's, 0.1)")
+    flag("--attention_dropout_prob", SHARE_BELOW_ONE, None, "dropout on attention (default: the model's, 0.1)")
+    flag("--log_interval", COUNT, 100, "steps between log lines")
+    flag("--save_interval", COUNT, save_interval, "steps between checkpoints")
+    flag("--max_saved_ckpt", COUNT, 5, "checkpoints to keep")
+    flag("--max_minutes", POSITIVE, None, "save and stop after this long; the same command goes on")
+    flag("--timeout", POSITIVE, 600, "seconds to wait for another rank")
+    flag("--dtype", ["auto", "float32", "bfloat16", "float16"], "auto", "auto: float32 on a CPU, 16 bits on a GPU")
+    flag("--compile", bool, None, "use torch.compile (default: only in pre-training, where it pays)")
+    parser.add_argument("--no_compile", dest="compile", action="store_false", default=None, help="run eagerly")
+    flag("--seed", number(int, "[0, 4294967296)"), 0, "decides weights, data order, masks and dropout")
+    flag("--gpus", str, None, "the device of each local rank, as 0,1; -1 for the CPU")
+    flag("--comm_backend", str, None, "accepted for GluonNLP's commands; NCCL on GPUs, gloo on CPUs")
+
+
+def read_training_flags(parser: Parser, argv: list[str] | None) -> argparse.Namespace:
+    args = parser.read(argv)
+    args.adam_betas = [beta for betas in args.adam_betas for beta in betas]
+    if len(args.adam_betas) != 2:
+        parser.error("--adam_betas takes two numbers, as 0.9,0.999")
+    if args.gpus and not re.fullmatch(r"-1|\d+(,\d+)*", args.gpus):
+        parser.error(f"--gpus {args.gpus} is not a list of device numbers, as 0,1")
+    return args
+
+
+def with_dropout(config: Config, args: argparse.Namespace) -> Config:
+    """The config with the dropout flags that were given."""
+    given = {
+        "hidden_dropout_prob": args.hidden_dropout_prob,
+        "attention_probs_dropout_prob": args.attention_dropout_prob,
+    }
+    return replace(config, **{name: p for name, p in given.items() if p is not None})
+
+
+class Job:
+    """This process's place among the ranks, under torchrun or alone. Making one joins the process group."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self._started, self._signalled = args, time.monotonic(), False
+        self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.device = _choose_device(args.gpus, local_world)
+        cuda = self.device.type == "cuda"
+        half = "bfloat16" if cuda and torch.cuda.get_device_capability(self.device)[0] >= 8 else "float16"
+        self.dtype = getattr(torch, args.dtype if args.dtype != "auto" else half if cuda else "float32")
+        if args.comm_backend:
+            say(f"note: --comm_backend {args.comm_backend} has no effect; this job uses {'NCCL' if cuda else 'gloo'}")
+        if cuda:
+            torch.cuda.set_device(self.device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # reported to round dropout, and to give NaN with a mask
+        elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+            libc.mallopt(-4, 0)  # M_MMAP_MAX and M_TRIM_THRESHOLD: reuse freed memory, don't fault it in at every step
+            libc.mallopt(-1, 2**31 - 1)
+        timeout = timedelta(seconds=args.timeout)
+        store = _rendezvous(timeout, one_node=local_world == self.world)
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, timeout=timeout)
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Within this block a signal asks for a stop. Outside it there is nothing to save, and a signal just kills."""
+        kinds = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+        kinds_in_use = [kind for kind in kinds if kind != signal.SIGHUP or signal.getsignal(kind) != signal.SIG_IGN]
+        before = {kind: signal.signal(kind, lambda *_: setattr(self, "_signalled", True)) for kind in kinds_in_use}
+        try:
+            yield
+        finally:
+            for kind, handler in before.items():  # torchrun may repeat a signal, which must not cut a clean exit short
+                signal.signal(kind, signal.SIG_IGN if self._signalled else handler)
+
+    def should_stop(self) -> bool:
+        """Whether any rank has had a signal or run out of time. All ranks get the same answer, without the GPU."""
+        out_of_time = time.monotonic() - self._started > 60 * (self.args.max_minutes or math.inf)
+        votes = torch.tensor(int(self._signalled or out_of_time))
+        dist.all_reduce(votes)
+        return bool(votes)
+
+    def global_batch(self, default: int) -> int:
+        args = self.args
+        derived = args.batch_size and args.num_accumulated and args.batch_size * args.num_accumulated * self.world
+        return args.global_batch_size or derived or default
+
+    def micro_batch(self, global_batch: int, config: Config, length: int) -> int:
+        """Rows per forward pass: --batch_size, else this rank's share in equal parts that should fit its device."""
+        share, tokens = math.ceil(global_batch / self.world), 2048
+        if self.device.type == "cuda":  # about 60 bytes per token, layer and unit are live, and the rest is headroom
+            memory = torch.cuda.get_device_properties(self.device).total_memory
+            tokens = memory // (160 * config.num_hidden_layers * config.hidden_size + 4 * config.vocab_size)
+        passes = self.args.num_accumulated or math.ceil(share / max(1, tokens // length))
+        return min(share, self.args.batch_size or math.ceil(share / passes))
+
+    def to_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def seed_dropout(self, step: int) -> None:
+        seed = int(np.random.SeedSequence([self.args.seed, step, self.rank]).generate_state(1, np.uint64)[0])
+        (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
+
+    def compile(self, model: nn.Module, dynamic: bool = False) -> None:
+        """Compile in place, which keeps the state dict's keys: whole on a GPU, one reused layer per shape on a CPU."""
+        cuda = self.device.type == "cuda"
+        if not shutil.which(os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")):
+            return say("note: found no C++ compiler, so the model runs eagerly; install g++ for faster steps")
+        say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
+        for module in [model] if cuda else [m for m in model.modules() if isinstance(m, Layer)]:
+            module.compile(dynamic=dynamic, options={"fallback_random": not cuda})  # on a CPU, eager's dropout masks
+
+    def distribute(
+        self, model: nn.Module, rehearse: Callable[[nn.Module], Tensor]
+    ) -> nn.parallel.DistributedDataParallel:
+        """Wrap the model in DDP. `rehearse` returns the loss of any batch."""
+        ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        if self.world > 2:
+            # DDP lays out its buckets anew after one backward pass, and with three or more ranks the layout decides
+            # the order of additions. Getting that over with gives a resumed step the bits of an undisturbed one.
+            with self.autocast():
+                loss = rehearse(ddp)
+            loss.backward()
+            model.zero_grad()
+        return ddp
+
+
+def _choose_device(gpus: str | None, local_world: int) -> torch.device:
+    if gpus == "-1" or not torch.cuda.is_available():
+        if gpus and gpus != "-1":
+            say(f"note: no GPU is available, so --gpus {gpus} has no effect and the job runs on the CPU")
+        return torch.device("cpu")
+    devices = [int(gpu) for gpu in gpus.split(",")] if gpus else list(range(local_world))
+    if len(set(devices)) != local_world:
+        raise UserError(f"--gpus {gpus} needs one process per GPU, and there are {local_world}; launch with: "
+                        f"torchrun --nproc_per_node {len(set(devices))} {' '.join(sys.argv)}")  # fmt: skip
+    if max(devices) >= (count := torch.cuda.device_count()):
+        raise UserError(f"GPU {max(devices)} is needed and there are {count}; lower --nproc_per_node or change --gpus")
+    return torch.device("cuda", devices[int(os.environ.get("LOCAL_RANK", 0))])
+
+
+def _rendezvous(timeout: timedelta, one_node: bool) -> dist.Store:
+    if one_node and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # needs no host name that resolves
+    if "RANK" not in os.environ:
+        return dist.HashStore()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_die_with_launcher, args=[os.getppid()], daemon=True).start()
+    launchers_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if launchers_store:  # fail now, not at the timeout, if the launcher died while this process was starting
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        try:
+            socket.create_connection(address, timeout.total_seconds()).close()
+        except OSError as error:
+            raise UserError(f"torchrun does not answer at {address} ({error}); launch the job again") from None
+    store = next(dist.rendezvous("env://", timeout=timeout))[0]
+    if launchers_store and one_node:  # that store outlives a restart, with the dead workers' addresses in it
+        return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    if launchers_store and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        say("warning: restarts across nodes need --rdzv-backend c10d and TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1")
+    return store
+
+
+def _die_with_launcher(launcher: int) -> None:
+    """Workers outlive a torchrun that is killed, and would keep their GPUs and the run's lock."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def memory_advice(flag: str, rows: int) -> Iterator[None]:
+    """Turn running out of memory into a message that names the value to try."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            remedy = f"{flag} {rows // 2}" if rows > 1 else "shorter rows or a smaller model"
+            raise UserError(f"out of memory with {rows} rows a pass; try {remedy}. A run that has a checkpoint, or "
+                            "was given --global_batch_size, keeps its global batch") from None  # fmt: skip
+        raise
+
+
+@contextlib.contextmanager
+def clean_exit() -> Iterator[None]:
+    """Decorates a script's main: what the user can mend ends in one message, and only a bug in a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        getattr(stream, "reconfigure", dict)(errors="backslashreplace")  # any text prints in any locale
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, OSError, RuntimeError) as error:
+        message = str(error)
+        lost_rank = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in message.lower())
+        if lost_rank:
+            message = f"another rank failed, or was silent past --timeout; run the command again to resume ({message})"
+        elif isinstance(error, OSError):
+            message = f"{error.filename or 'a file'}: {error.strerror or error}; check the path, rights and free space"
+        elif isinstance(error, RuntimeError):
+            raise
+        if lost_rank or os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(3)  # let the first rank or the cause speak: torchrun then ends this process before it repeats
+        sys.exit(f"error: {message}")
+    if dist.is_initialized():
+        dist.destroy_process_group()
