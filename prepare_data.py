@@ -1,0 +1,661 @@
+"""Text to shards: rows of token ids, [CLS] A [SEP] B [SEP], that pretrain_electra.py maps into memory.
+
+    python prepare_data.py --input corpus/ --output shards --vocab_size 30522
+    python prepare_data.py --input openwebtext.tar.xz --output shards --tokenizer google/electra-small-discriminator
+
+Text files hold a sentence or paragraph a line, and a blank line between documents. JSON Lines, WikiExtractor's files,
+gzip, bzip2, xz and tar are recognised. Everything streams, and no token is dropped.
+"""
+
+import argparse
+import bz2
+import codecs
+import glob
+import gzip
+import hashlib
+import html
+import io
+import itertools
+import json
+import lzma
+import os
+import random
+import re
+import shutil
+import string
+import tarfile
+import unicodedata
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tqdm import tqdm
+
+from model import (
+    COUNT,
+    FORMAT_VERSION,
+    SHARE,
+    SHARE_BELOW_ONE,
+    WHOLE,
+    Parser,
+    SpecialIds,
+    UserError,
+    clean_exit,
+    fingerprint,
+    load_tokenizer,
+    lock_folder,
+    number,
+    parse_tokenizer,
+    read_json,
+    say,
+    special_ids,
+    special_tokens,
+    vocab_size,
+    write_json,
+    write_text,
+)
+
+_MAX_RECORD = 100_000_000  # characters in one JSON record
+_MAX_NESTING = 8  # archives and compressed files inside one another
+_PIECE = 2**14  # longer lines are cut at a space, since the tokenizer needs about 120 bytes per character
+_CHUNK = 2**19  # characters handed to the tokenizer's threads at a time
+_SAMPLE = 2**25  # most characters that a vocabulary is trained on
+_SHARD_TOKENS = 2**26
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = Parser(__doc__)
+    flag = parser.flag
+    flag("--input", str, None, "files, folders or globs, also joined by commas", nargs="+", required=True)
+    flag("--valid_input", str, None, "held-out text, in place of --valid_fraction", nargs="+")
+    flag("--output", Path, None, "the folder for the shards", required=True)
+    flag("--tokenizer", str, None, "a tokenizer.json, a vocab.txt, a model folder or a hub name")
+    flag("--vocab_size", number(int, "[16, inf)"), None, "train a WordPiece vocabulary of this size (default: 30522)")
+    flag("--max_seq_length --max_seq_len", number(int, "[5, inf)"), 128, "tokens per row")
+    flag("--short_seq_prob", SHARE, 0.05, "share of rows that aim at a random shorter length")
+    flag("--valid_fraction", SHARE_BELOW_ONE, 0.005, "share of documents to hold out")
+    flag("--num_process", COUNT, None, "cores to use (default: all); the shards don't depend on it")
+    flag("--seed", WHOLE, 0, "decides the held-out documents and the rows' cuts")
+    flag("--text_field", str, "text", "the field of a JSON record that holds its text")
+    flag("--encoding", str, None, "for files that are neither UTF-8 nor marked by a byte-order mark")
+    flag("--no_lower_case", bool, False, "keep case, in a trained vocabulary or with a vocab.txt")
+    flag("--whole_words", bool, False, "also store where words start, which --whole_word_mask needs")
+    flag("--overwrite", bool, False, "replace other shards in the output folder")
+    args = parser.read(argv)
+    if args.tokenizer and args.vocab_size:
+        parser.error("--tokenizer takes a vocabulary and --vocab_size trains one; give only one of them")
+    try:
+        "".encode(args.encoding or "utf-8").decode(args.encoding or "utf-8")
+    except LookupError:
+        parser.error(f"--encoding {args.encoding} is unknown; use a Python codec's name, such as cp1252 or shift_jis")
+    return args
+
+
+# ---- Files to lines --------------------------------------------------------------------------------------------------
+
+_COMPRESSED: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY|\x17rE)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+_REFUSED = {
+    b"PAR1": "Parquet",
+    b"PK\x03\x04": "zip",
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+    b"%PDF-": "PDF",
+    b"ARROW1": "Arrow",
+}
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
+_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+codecs.register_error("nanoelectra", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+
+
+def find_files(paths: list[str], output: Path) -> list[Path]:
+    """Expand folders, globs and comma lists, in an order that no locale changes. A name that exists is literal."""
+    files: dict[Path, Path] = {}
+    for name in (part for path in paths for part in ([path] if os.path.exists(path) else path.split(",")) if part):
+        matches = [name] if os.path.exists(name) else sorted(glob.glob(os.path.expanduser(name), recursive=True))
+        if not matches:
+            raise UserError(f"{name} does not exist and matches no file; check the path")
+        for file in (file for match in matches for file in _walk(Path(match), output.resolve())):
+            files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+def _walk(path: Path, output: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif not path.is_dir():
+        raise UserError(f"{path} is a pipe, a device or a broken link; save the text to a file and give that")
+    elif path.resolve() == output:
+        raise UserError(f"{path} is both input and output; give --output a folder of its own")
+    else:
+        for child in sorted(path.iterdir()):
+            if child.name.startswith("."):
+                say(f"note: skipping the hidden {child}")
+            elif child.resolve() != output:
+                yield from _walk(child, output)
+
+
+class _Replay(io.RawIOBase):
+    """A stream whose first bytes are read ahead, to tell its format."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.head = self._unread = stream.read(1024)
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data, self._unread = self._unread[: len(buffer)] or self._stream.read(len(buffer)), self._unread[len(buffer) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def read_lines(files: list[Path], args: argparse.Namespace, title: str) -> Iterator[str | None]:
+    """Every line of text in the files, with None wherever a document ends."""
+    sizes = [file.stat().st_size for file in files]
+    with tqdm(desc=title, total=sum(sizes), unit="B", unit_scale=True, disable=None) as bar:
+        for file, end, size in zip(files, itertools.accumulate(sizes), sizes, strict=True):
+            with open(file, "rb") as stream:
+                for count, line in enumerate(_unpack(stream, str(file), args, 0)):
+                    if count % 256 == 0:
+                        bar.update(end - size + stream.tell() - bar.n)
+                    yield line
+            bar.update(end - bar.n)
+
+
+def _unpack(source: IO[bytes], name: str, args: argparse.Namespace, depth: int) -> Iterator[str | None]:
+    """Formats are told by content, so names and letter case don't matter."""
+    if depth > _MAX_NESTING:
+        raise UserError(f"{name} is packed more than {_MAX_NESTING} levels deep; unpack it first")
+    replay = _Replay(source)
+    head, stream = replay.head, io.BufferedReader(replay, 2**16)
+    opener = next((opener for magic, opener in _COMPRESSED.items() if re.match(magic, head)), None)
+    if kind := next((kind for magic, kind in _REFUSED.items() if head.startswith(magic)), None):
+        raise UserError(f"{name} is a {kind} file; convert it to text or JSON Lines (plain, gzip, bzip2, xz or tar)")
+    try:
+        if opener:
+            yield from _unpack(opener(stream), name, args, depth + 1)
+        elif head[257:263] in (b"ustar\0", b"ustar "):
+            yield from _unpack_tar(stream, name, args, depth + 1)
+        else:
+            encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), args.encoding or "utf-8")
+            text = io.TextIOWrapper(stream, encoding, errors="nanoelectra")  # bad bytes become NUL, found by line
+            yield from _read_text(text, name, args)
+            yield None
+    except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+        raise UserError(f"{name} is cut short or damaged ({error}); fetch it again, or check --encoding") from None
+
+
+def _unpack_tar(stream: IO[bytes], name: str, args: argparse.Namespace, depth: int) -> Iterator[str | None]:
+    with tarfile.open(fileobj=stream, mode="r|") as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # or the archive remembers millions of them
+            if member.isfile() and not Path(member.name).name.startswith("."):
+                yield from _unpack(archive.extractfile(member) or io.BytesIO(), f"{name}:{member.name}", args, depth)
+            elif not member.isdir():
+                say(f"note: skipping the link or hidden file {name}:{member.name}")
+        # tarfile takes a cut or damaged header for the end. A real end is blocks of zeros and nothing else.
+        rest = archive.fileobj.read(2**20)
+        if not rest or rest.strip(b"\0"):
+            raise tarfile.ReadError("the archive has no proper end")
+
+
+def _read_text(text: IO[str], name: str, args: argparse.Namespace) -> Iterator[str | None]:
+    lines = _numbered_lines(text, name)
+    place, first = next(((place, line) for place, line in lines if line.strip()), (0, ""))
+    lines = itertools.chain([(place, first)], lines)
+    if re.search(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?$", name.lower()) or re.match(r'\s*\{\s*"[^"]*"\s*:', first):
+        for where, record in _read_records(lines, name, whole=first.lstrip().startswith("[")):
+            yield from _record_lines(record, where, args.text_field)
+        return
+    wiki = first.lstrip().startswith("<doc ")
+    one_document = wiki or re.search(r"\d+-[0-9a-f]{32}\.txt$", name)  # OpenWebText has blank lines between paragraphs
+    for line in _pieces(line for _, line in lines):
+        if wiki and re.fullmatch(r"<doc .*>|</doc>", line):
+            yield None
+        elif line:
+            yield re.sub("&(amp|lt|gt|quot);", lambda entity: html.unescape(entity[0]), line) if wiki else line
+        elif not one_document:
+            yield None
+
+
+def _numbered_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """Lines with their numbers. A long line comes in parts, of which only the last ends in a newline."""
+    place = 1
+    while line := text.readline(_PIECE):
+        if "\0" in line:
+            raise UserError(f"{name}, line {place}, is not {getattr(text, 'encoding', '')} text. If it is a binary "
+                            "file, leave it out; else name its encoding, as in --encoding cp1252")  # fmt: skip
+        yield place, line.removeprefix("\ufeff")
+        place += line.endswith("\n")
+
+
+def _pieces(parts: Iterable[str]) -> Iterator[str]:
+    """Stripped lines from parts of lines. A long line is cut before a space, or else after a sentence's end."""
+    rest, continued = "", False
+    for part in parts:
+        text = rest + part if continued else part.lstrip()
+        if part.endswith("\n") or len(part) < _PIECE - 1:
+            if text.strip() or not continued:
+                yield text.rstrip()
+            rest, continued = "", False
+        else:
+            cuts = (text.rfind(" "), text.rfind("\t"), *(text.rfind(mark) + 1 for mark in "。，、.,"))
+            cut = next((cut for cut in cuts if cut > max(0, len(text) - _PIECE)), len(text))
+            if text[:cut].strip():
+                yield text[:cut]
+            rest, continued = text[cut:], True
+    if rest.strip():
+        yield rest.rstrip()
+
+
+def _read_records(lines: Iterator[tuple[int, str]], name: str, whole: bool) -> Iterator[tuple[str, Any]]:
+    """A JSON record a line, or with `whole` the items of one JSON list."""
+    for place, group in itertools.groupby(lines, lambda line: 1 if whole else line[0]):
+        where, text = f"{name}, line {place},", io.StringIO()
+        for _, part in group:
+            text.write(part)
+            if text.tell() > _MAX_RECORD:
+                raise UserError(f"{where} starts a record of over {_MAX_RECORD:,} characters; split it into JSON Lines")
+        if not text.getvalue().strip():
+            continue
+        try:
+            record = json.loads(text.getvalue(), strict=False)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{where} is not one whole JSON record ({error}); mend or remove it") from None
+        yield from ((f"{name}, record {i},", item) for i, item in enumerate(record, 1)) if whole else [(where, record)]
+
+
+def _record_lines(record: Any, where: str, field: str) -> Iterator[str | None]:
+    if not isinstance(record, dict) or not isinstance(record.get(field), str):
+        has = f"its fields are {', '.join(record)}" if isinstance(record, dict) else "it is not a JSON object"
+        raise UserError(f"{where} has no string in the field {field!r} ({has}); mend it, or set --text_field")
+    text, broken = _SURROGATE.subn("\ufffd", record[field])
+    if broken:
+        say(f"note: {where} has {broken} halves of surrogate pairs, which are read as U+FFFD")
+    stream = io.StringIO(text, newline=None)
+    yield from filter(None, _pieces(iter(lambda: stream.readline(_PIECE), "")))
+    yield None
+
+
+# ---- The vocabulary --------------------------------------------------------------------------------------------------
+
+
+def sample_lines(lines: Iterable[str | None]) -> list[str]:
+    """The distinct lines with the lowest hashes: bounded, from all files alike, and blind to order and repeats."""
+    sample: dict[str, int] = {}
+    size, limit = 0, 2**32
+    for line in lines:
+        if line and (key := zlib.crc32(line.encode())) < limit and line not in sample:
+            sample[line] = key
+            size += len(line) + 32  # short lines cost memory too
+            while size > _SAMPLE:
+                limit = limit * 3 // 4
+                sample = {line: key for line, key in sample.items() if key < limit}
+                size = sum(len(line) + 32 for line in sample)
+    return sorted(sample)
+
+
+def train_tokenizer(sample: list[str], size: int, lower_case: bool) -> Tokenizer:
+    """WordPiece as in BERT, except that accents and other marks stay, and an unseen character costs only itself."""
+    bert = normalizers.BertNormalizer(strip_accents=False, lowercase=lower_case)
+    normalizer = normalizers.Sequence([normalizers.NFC(), bert])
+    specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    entries = _choose_alphabet(sample, normalizer, size - len(specials))
+    alphabet = [entry for entry in entries if len(entry) == 1]
+    # WordPiece gives up on a whole word if it is over 100 characters long or holds an unknown one, so cut there.
+    known = "".join(f"\\x{{{ord(character):x}}}" for character in alphabet)
+    cut = pre_tokenizers.Split(Regex(f"[^{known}]|\\G[{known}]{{100}}"), "isolated")
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.decoder = normalizer, decoders.WordPiece()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), cut])
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=size,
+        special_tokens=specials + entries,  # fixing the alphabet's ids first makes the trainer break ties alike
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(sample, trainer)
+    trained = json.loads(tokenizer.to_str()) | {"added_tokens": []}  # the alphabet is not special
+    return parse_tokenizer(json.dumps(trained), "the trained vocabulary")
+
+
+def _choose_alphabet(sample: list[str], normalizer: normalizers.Normalizer, room: int) -> list[str]:
+    """The commonest characters, each with its ## form if it can stand inside a word.
+
+    They cover 99.99% of the text where there is room, and rarer ones may fill a sixteenth of the vocabulary.
+    """
+    raw = np.zeros(0x110000, np.int64)
+    for start in range(0, len(sample), 1024):
+        text = unicodedata.normalize("NFC", " ".join(sample[start : start + 1024]))
+        raw += np.bincount(_code_points(text), minlength=len(raw))
+    counts: Counter[str] = Counter()
+    for point in np.flatnonzero(raw):
+        for character in "".join(normalizer.normalize_str(chr(point)).split()):
+            counts[character] += int(raw[point])
+    if not counts:
+        raise UserError("the input holds no text; check --input")
+    for character in normalizer.normalize_str(string.digits + string.ascii_letters + string.punctuation):
+        counts[character] += 0  # later text, such as questions, will have these
+    entries: list[str] = []
+    left, rare = counts.total(), counts.total() / 10_000
+    for character in sorted(counts, key=lambda character: (-counts[character], character)):
+        words = pre_tokenizers.BertPreTokenizer().pre_tokenize_str(normalizer.normalize_str("a" + character))
+        forms = [character, "##" + character] if len(words) == 1 else [character]
+        wanted = left > rare or character.isascii() or len(entries) < room / 16
+        if wanted and len(entries) + len(forms) <= room:
+            entries += forms
+        left -= counts[character]
+    return sorted(entries, key=lambda entry: (len(entry), entry))
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
+
+
+# ---- Lines to tokens -------------------------------------------------------------------------------------------------
+
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")  # Thai, Lao, kana, Han
+_HANGUL = re.compile("[\uac00-\ud7af]")
+
+
+class _Line(NamedTuple):
+    ids: list[int]
+    starts: list[bool]  # whether each token starts a word; empty without --whole_words
+
+
+def tokenize(
+    lines: Iterable[str | None], tokenizer: Tokenizer, whole_words: bool, counts: Counter[str]
+) -> Iterator[_Line | None]:
+    """Tokenize in order. The tokenizer's own threads work on the next chunks while the caller builds rows."""
+    encode = tokenizer.encode_batch if whole_words else tokenizer.encode_batch_fast
+    unknown = tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
+
+    def finish(chunk: list[str | None], future: Future[list[Any]]) -> Iterator[_Line | None]:
+        encodings, with_unknown = iter(future.result()), []
+        for text in chunk:
+            if text is None:
+                yield None
+                continue
+            encoding = next(encodings)
+            ids, starts = encoding.ids, _word_starts(text, encoding, counts) if whole_words else []
+            counts["characters"] += len(text)
+            if unknown in ids:
+                with_unknown.append(text)
+            if ids:
+                yield _Line(ids, starts)
+        for encoding in tokenizer.encode_batch(with_unknown, add_special_tokens=False):  # this time with offsets
+            spans = (encoding.token_to_chars(int(i)) for i in np.flatnonzero(np.array(encoding.ids) == unknown))
+            counts["unknown"] += sum(end - begin for begin, end in spans)
+
+    with ThreadPoolExecutor(2) as pool:
+        pending: deque[tuple[list[str | None], Future[list[Any]]]] = deque()
+        for chunk in _chunks(lines):
+            pending.append((chunk, pool.submit(encode, list(filter(None, chunk)), add_special_tokens=False)))
+            if len(pending) > 2:
+                yield from finish(*pending.popleft())
+        while pending:
+            yield from finish(*pending.popleft())
+    _check_segmented(counts)
+
+
+def _chunks(lines: Iterable[str | None]) -> Iterator[list[str | None]]:
+    chunk, size = [], 0
+    for line in lines:
+        chunk.append(line)
+        size += len(line or "") + 32
+        if size >= _CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _word_starts(text: str, encoding: Any, counts: Counter[str]) -> list[bool]:
+    """A word starts after a space and, outside Chinese, Japanese and Korean, wherever the tokenizer starts one."""
+    if not len(encoding):
+        return []
+    spaces = [space.start() for space in re.finditer(r"\s+", text)]  # a space goes with the word after it
+    starts = np.diff(np.searchsorted(spaces, [begin for begin, _ in encoding.offsets], "right"), prepend=-1) != 0
+    if unspaced := len(_UNSPACED.findall(text)):
+        counts["unspaced characters"] += unspaced
+        counts["unspaced words"] += sum(1 for word in text.split() if _UNSPACED.search(word))
+        if counts["unspaced characters"] > 10**6:
+            _check_segmented(counts)  # don't read a large corpus to its end only to refuse it
+    elif not _HANGUL.search(text):
+        starts |= np.diff(encoding.word_ids, prepend=-1) != 0
+    return starts.tolist()
+
+
+def _check_segmented(counts: Counter[str]) -> None:
+    if counts["unspaced characters"] > max(6 * counts["unspaced words"], counts["characters"] / 10):
+        raise UserError("--whole_words needs to know where words start, and this text has no spaces between them; "
+                        "segment it first (MeCab for Japanese, jieba for Chinese), or drop the flag")  # fmt: skip
+
+
+# ---- Tokens to rows, rows to shards ----------------------------------------------------------------------------------
+
+
+class RowBuilder:
+    """The paper's way from lines to rows, except that what overflows a row opens the next one."""
+
+    def __init__(self, length: int, short_prob: float, special: SpecialIds, seed: str) -> None:
+        self._length, self._short_prob, self._special = length, short_prob, special
+        self._random = random.Random(seed)
+        self._target = length
+        self._lines: deque[_Line] = deque()
+        self._waiting = 0  # tokens in those lines
+
+    def add(self, line: _Line | None) -> Iterator[_Line]:
+        """The rows, unpadded, that this line completes. None ends the document."""
+        if line:
+            self._lines.append(line)
+            self._waiting += len(line.ids)
+        while self._waiting >= (self._target if line else 1):
+            yield self._build()
+            short = self._random.random() < self._short_prob
+            self._target = self._random.randint(5, self._length) if short else self._length
+
+    def _build(self) -> _Line:
+        row = _Line([self._special.cls], [True])
+        half = 2**62 if self._random.random() < 0.1 else (self._target - 3) // 2  # a tenth of rows have one segment
+        self._take(row)
+        while self._lines and len(row.ids) < self._length - 1:
+            size = len(row.ids) - 1
+            if not (size + len(self._lines[0].ids) < half or (size < half and self._random.random() < 0.5)):
+                break
+            self._take(row)
+        self._close(row)
+        if self._lines and len(row.ids) < self._length - 1:
+            while self._lines and len(row.ids) < self._length - 1:
+                self._take(row)
+            self._close(row)
+        return row
+
+    def _take(self, row: _Line) -> None:
+        """Move as much of the next line into the row as leaves room for a [SEP]."""
+        ids, starts = self._lines.popleft()
+        room = self._length - 1 - len(row.ids)
+        row.ids.extend(ids[:room])
+        row.starts.extend(starts[:room])
+        self._waiting -= min(room, len(ids))
+        if len(ids) > room:
+            self._lines.appendleft(_Line(ids[room:], starts[room:]))
+
+    def _close(self, row: _Line) -> None:
+        row.ids.append(self._special.sep)
+        row.starts.append(True)
+
+
+class _ShardWriter:
+    """Streams rows into .npy files, so that memory doesn't depend on a shard's size."""
+
+    def __init__(self, stem: Path, length: int, dtype: str, pad: int, whole_words: bool) -> None:
+        self.shards: list[dict[str, Any]] = []
+        self._stem, self._length, self._pad = stem, length, pad
+        self._kinds = {".npy": (dtype, length)} | ({".words.npy": ("|u1", -(-length // 8))} if whole_words else {})
+        self._files: dict[str, IO[bytes]] = {}
+        self._rows = 0
+
+    def add(self, row: _Line) -> None:
+        if not self._files:
+            self._files = {kind: open(f"{self._stem}-{len(self.shards):05d}{kind}", "w+b") for kind in self._kinds}  # noqa: SIM115
+            self._write_headers()
+        padding = self._length - len(row.ids)
+        self._files[".npy"].write(np.array(row.ids + [self._pad] * padding, self._kinds[".npy"][0]).tobytes())
+        if ".words.npy" in self._files:
+            self._files[".words.npy"].write(np.packbits(row.starts + [True] * padding).tobytes())
+        self._rows += 1
+        if self._rows * self._length >= _SHARD_TOKENS:
+            self.close()
+
+    def _write_headers(self) -> None:
+        for kind, (dtype, width) in self._kinds.items():  # numpy pads a header so that the row count can grow in place
+            self._files[kind].seek(0)
+            header = {"descr": dtype, "fortran_order": False, "shape": (self._rows, width)}
+            np.lib.format.write_array_header_1_0(self._files[kind], header)
+
+    def close(self) -> None:
+        if self._files:
+            self._write_headers()
+            ids, *words = [_seal(file) for file in self._files.values()]
+            self.shards.append({"rows": self._rows, **ids} | ({"words": words[0]} if words else {}))
+            self._files, self._rows = {}, 0
+
+
+def _seal(file: Any) -> dict[str, Any]:
+    """Sync and close a shard's file. Training checks its size and its two ends; the full hash is for copies."""
+    with file:
+        size = file.seek(0, os.SEEK_END)
+        os.fsync(file.fileno())
+        ends = fingerprint(os.pread(file.fileno(), 4096, offset) for offset in (0, max(0, size - 4096)))
+        file.seek(0)
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"file": Path(file.name).name, "bytes": size, "ends": ends, "sha256": sha256}
+
+
+def write_shards(
+    folder: Path, files: dict[str, list[Path]], tokenizer: Tokenizer, args: argparse.Namespace
+) -> dict[str, Any]:
+    """Write the tokenizer and both splits into `folder`, and return the manifest."""
+    special, length = special_ids(tokenizer), args.max_seq_length
+    dtype = np.dtype("<u2" if vocab_size(tokenizer) <= 2**16 else "<u4")
+    builders = {split: RowBuilder(length, args.short_seq_prob, special, f"{args.seed} {split}") for split in files}
+    writers = {split: _ShardWriter(folder / split, length, dtype.str, special.pad, args.whole_words) for split in files}
+    counts: Counter[str] = Counter()
+    chance, fraction = random.Random(args.seed), 0 if files["valid"] else args.valid_fraction
+    for source in filter(files.get, files):
+        split = None  # of the document being read
+        for line in tokenize(read_lines(files[source], args, source), tokenizer, args.whole_words, counts):
+            if line and not split:
+                # The first document always trains, and any corpus of 20 documents gets a held-out one.
+                overdue = fraction and counts["train documents"] == 19 and not counts["valid documents"]
+                split = "valid" if overdue or (counts["train documents"] and chance.random() < fraction) else source
+                counts[f"{split} documents"] += 1
+            if split:
+                counts[f"{split} tokens"] += len(line.ids) if line else 0
+                for row in builders[split].add(line):
+                    writers[split].add(row)
+                    counts["padding"] += length - len(row.ids)
+            split = split if line else None
+        if not counts[f"{source} tokens"]:
+            raise UserError(f"the input holds no text; check {'--input' if source == 'train' else '--valid_input'}")
+    for writer in writers.values():
+        writer.close()
+    text = tokenizer.to_str()
+    write_text(folder / "tokenizer.json", text)
+    return {
+        "format_version": FORMAT_VERSION,
+        "length": length,
+        "dtype": dtype.name,
+        "special_ids": special._asdict(),
+        "tokenizer_sha256": hashlib.sha256(text.encode()).hexdigest(),
+        "counts": dict(sorted(counts.items())),
+        **{split: writer.shards for split, writer in writers.items()},
+    }
+
+
+def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
+    counts = Counter(manifest["counts"])
+    rows = {split: sum(shard["rows"] for shard in manifest[split]) for split in ("train", "valid")}
+    for split, n in rows.items():
+        say(f"{split}: {counts[f'{split} documents']:,} documents, {counts[f'{split} tokens']:,} tokens, {n:,} rows")
+    lost = counts["unknown"] / counts["characters"]
+    say(f"padding: {counts['padding'] / (sum(rows.values()) * manifest['length']):.1%} of all positions")
+    per_token = counts["characters"] / (counts["train tokens"] + counts["valid tokens"])
+    say(f"vocabulary: {vocab_size(tokenizer):,} tokens, {per_token:.2f} characters per token")
+    say(f"lost to [UNK]: {lost:.3%} of characters")
+    row = np.load(folder / manifest["train"][0]["file"], mmap_mode="r")[0, :128]
+    say("sample row: " + " ".join(tokenizer.id_to_token(int(i)) for i in row if i != manifest["special_ids"]["pad"]))
+    if lost > 0.005:
+        say("warning: the vocabulary does not cover this text; train one on it, with a large enough --vocab_size")
+    if not rows["valid"]:
+        say("note: nothing is held out; for evaluation give --valid_input, or text with 20 or more documents")
+
+
+def _shard_files(folder: Path) -> list[Path]:
+    """The files that this script writes, the manifest first."""
+    ours = r"manifest\.json|tokenizer\.json|(train|valid)-\d+(\.words)?\.npy"
+    return sorted(file for file in folder.glob("*") if re.fullmatch(ours, file.name))
+
+
+@clean_exit()
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    if args.num_process:
+        os.environ["RAYON_NUM_THREADS"] = str(args.num_process)
+    output, staging = args.output, args.output / ".partial"
+    files = {"train": find_files(args.input, output), "valid": find_files(args.valid_input or [], output)}
+    held_out = {file.resolve() for file in files["valid"]}
+    files["train"] = [file for file in files["train"] if file.resolve() not in held_out]
+    if not files["train"]:
+        raise UserError(f"--input {' '.join(args.input)} holds no text files besides held-out ones; check the path")
+    tokenizer = load_tokenizer(args.tokenizer, args.no_lower_case) if args.tokenizer else None
+
+    ignored = ("input", "valid_input", "output", "tokenizer", "num_process", "overwrite")
+    settings = {name: value for name, value in vars(args).items() if name not in ignored}
+    stamps = [[(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in group] for group in files.values()]
+    settings["input"] = fingerprint([ascii(stamps).encode(), tokenizer.to_str().encode() if tokenizer else b""])
+    is_new = not output.exists()
+    with lock_folder(output):
+        whole = (output / "manifest.json").exists()
+        if whole and not args.overwrite and read_json(output / "manifest.json").get("settings") == settings:
+            return say(f"{output} holds these shards already; pass --overwrite to make them again")
+        if not whole and (staging / "manifest.json").exists():  # a job was killed while it moved its files in
+            for file in _shard_files(output):
+                file.unlink()
+        if _shard_files(output) and not args.overwrite:
+            raise UserError(f"{output} holds other shards or a tokenizer; choose another --output, or pass --overwrite")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        try:
+            if tokenizer is None:
+                sample = sample_lines(read_lines(files["train"], args, "sampling"))
+                say(f"training the vocabulary on {sum(map(len, sample)):,} characters")
+                tokenizer = train_tokenizer(sample, args.vocab_size or 30522, not args.no_lower_case)
+                del sample
+            manifest = write_shards(staging, files, tokenizer, args) | {"settings": settings}
+            write_json(staging / "manifest.json", manifest)
+        except BaseException:
+            shutil.rmtree(output if is_new else staging, ignore_errors=True)
+            raise
+        # Old shards go only now that the new are complete. The manifest goes first and arrives last.
+        for file in _shard_files(output):
+            file.unlink()
+        for file in reversed(_shard_files(staging)):
+            file.replace(output / file.name)
+        staging.rmdir()
+    _report(output, manifest, tokenizer)
+
+
+if __name__ == "__main__":
+    main()
