@@ -72,8 +72,10 @@ class Config:
             if field.type is float and not (isinstance(value, int | float) and 0 <= value < 1):
                 raise UserError(f"{field.name} is {value!r}; make it at least 0 and below 1")
         if self.hidden_size % self.num_attention_heads:
-            raise UserError(f"hidden_size {self.hidden_size} can't be split over {self.num_attention_heads} attention "
-                            "heads; choose a width that can (any multiple of 64 suits a generator)")  # fmt: skip
+            raise UserError(
+                f"hidden_size {self.hidden_size} can't be split over {self.num_attention_heads} attention "
+                "heads; choose a width that can (any multiple of 64 suits a generator)"
+            )
 
     def generator(self, units_scale: float, layers_scale: float = 1.0) -> "Config":
         """The generator that the paper pairs with this discriminator."""
@@ -380,8 +382,10 @@ class Optimizer:
     def check(self, step: int, last_step: int) -> None:
         """Stop a run whose gradients stay non-finite. This waits for the device, so call it only to log or save."""
         if (bad := int(self.bad_steps)) >= min(20, last_step):
-            raise UserError(f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
-                            "steps changed nothing; try --dtype float32, or a new run with a lower --lr")  # fmt: skip
+            raise UserError(
+                f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
+                "steps changed nothing; try --dtype float32, or a new run with a lower --lr"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         moments = {name: dict(self.adam.state[p]) for name, p in self.parameters.items()}
@@ -413,8 +417,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_format(record: dict[str, Any], path: Path) -> None:
     if record.get("format_version") != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {record.get('format_version')}, and this code reads version "
-                        f"{FORMAT_VERSION}; use the nanoELECTRA release that wrote it, or a later one")  # fmt: skip
+        raise UserError(
+            f"{path} has format version {record.get('format_version')}, and this code reads version "
+            f"{FORMAT_VERSION}; use the nanoELECTRA release that wrote it, or a later one"
+        )
 
 
 @contextlib.contextmanager
@@ -428,8 +434,10 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError
-        raise UserError(f"could not write {path} ({error.__context__ or error}). Earlier files are intact: make room "
-                        "or allow writing there, and run the command again") from None  # fmt: skip
+        raise UserError(
+            f"could not write {path} ({error.__context__ or error}). Earlier files are intact: make room "
+            "or allow writing there, and run the command again"
+        ) from None
     finally:
         partial.unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
@@ -520,8 +528,10 @@ def _load_tensors(path: Path) -> dict[str, Any]:
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, TypeError):
-        raise UserError(f"{path} is damaged or holds more than tensors and plain values, so it is not loaded; "
-                        "use a checkpoint of this project, or model.safetensors") from None  # fmt: skip
+        raise UserError(
+            f"{path} is damaged or holds more than tensors and plain values, so it is not loaded; "
+            "use a checkpoint of this project, or model.safetensors"
+        ) from None
 
 
 def _locate(source: str, patterns: list[str]) -> Path:
@@ -539,8 +549,10 @@ def _locate(source: str, patterns: list[str]) -> Path:
             snapshot_download(source, allow_patterns=["pytorch_model.bin"])
     except Exception as error:  # the hub's client, and the HTTP library under it, raise many kinds
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{source} is not a local path, and fetching it from the hub failed ({reason}); "
-                        "check the name, or download the model and give its folder") from None  # fmt: skip
+        raise UserError(
+            f"{source} is not a local path, and fetching it from the hub failed ({reason}); "
+            "check the name, or download the model and give its folder"
+        ) from None
     return folder
 
 
@@ -714,8 +726,10 @@ class SavedModel:
             found = tuple(self.weights[name].shape) if name in self.weights else None
             if found != weight.shape and (found or name.startswith("encoder.")):
                 theirs = _transformers_names(self.config)[name][0]
-                raise UserError(f"{self.source} should hold {theirs} with shape {tuple(weight.shape)}, and has "
-                                f"{found or 'none'}; check that its config.json belongs to its weights")  # fmt: skip
+                raise UserError(
+                    f"{self.source} should hold {theirs} with shape {tuple(weight.shape)}, and has "
+                    f"{found or 'none'}; check that its config.json belongs to its weights"
+                )
         network.load_state_dict({name: self.weights[name] for name in needed if name in self.weights}, strict=False)
         return [name for name in needed if name not in self.weights]
 
@@ -743,8 +757,10 @@ def load_model(source: str, part: str | None = None) -> SavedModel:
         tokenizer = parse_tokenizer(state["tokenizer"], file)
         saved = SavedModel(Config(**state["configs"][part]), weights, tokenizer, state["info"], str(file))
     if vocab_size(saved.tokenizer) > saved.config.vocab_size:
-        raise UserError(f"the tokenizer in {source} has {vocab_size(saved.tokenizer)} tokens and the model only "
-                        f"{saved.config.vocab_size}; put the tokenizer that it was trained with there")  # fmt: skip
+        raise UserError(
+            f"the tokenizer in {source} has {vocab_size(saved.tokenizer)} tokens and the model only "
+            f"{saved.config.vocab_size}; put the tokenizer that it was trained with there"
+        )
     return saved
 
 
@@ -753,8 +769,10 @@ def _read_model_folder(folder: Path, source: str) -> SavedModel:
     supported = {"model_type": ("bert", "electra"), "hidden_act": ("gelu",), "position_embedding_type": ("absolute",)}
     for key, values in {**supported, "is_decoder": (False,)}.items():
         if settings.get(key, values[0]) not in values:
-            raise UserError(f"{source} has {key} {settings[key]!r}, which this code does not compute; "
-                            f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values))}")  # fmt: skip
+            raise UserError(
+                f"{source} has {key} {settings[key]!r}, which this code does not compute; "
+                f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values))}"
+            )
     info = settings.get("nanoelectra", {"format_version": FORMAT_VERSION})
     check_format(info, folder / "config.json")
     settings.setdefault("embedding_size", settings.get("hidden_size"))
@@ -805,15 +823,19 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 
 def _is_sound(path: Path) -> bool:
-    """Check the zip's CRCs, which torch.load doesn't."""
+    """Check the zip's CRCs, which torch.load doesn't, and the headers that only torch.load reads."""
     try:
         with zipfile.ZipFile(path) as archive:
             # torch.load leaves a member's tensor unread if a flipped attribute bit marks it as a folder.
-            return archive.testzip() is None and not any(member.external_attr for member in archive.infolist())
+            if archive.testzip() or any(member.external_attr for member in archive.infolist()):
+                return False
+        with contextlib.suppress(pickle.UnpicklingError):  # foreign objects are no damage; reading refuses them
+            torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # damaged headers raise many kinds
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise  # a failing disk or a missing permission says nothing about the file
         return False
+    return True
 
 
 def newest_checkpoint(folder: Path, set_aside: bool = False) -> Path | None:
@@ -860,8 +882,10 @@ class Run:
             for key, value in settings.items():
                 derived = key == "global_batch_size" and not args.global_batch_size  # then the saved one wins
                 if saved.get(key) != value and not derived:
-                    raise UserError(f"{folder} holds a run with {key} = {saved.get(key)}, and this command has {value}."
-                                    " Repeat that setting to resume, or choose another --output_dir")  # fmt: skip
+                    raise UserError(
+                        f"{folder} holds a run with {key} = {saved.get(key)}, and this command has {value}."
+                        " Repeat that setting to resume, or choose another --output_dir"
+                    )
             self.settings = saved
 
     def resume(self, model: nn.Module, optimizer: Optimizer) -> int:
@@ -1142,8 +1166,10 @@ def _choose_device(gpus: str | None, local_world: int) -> torch.device:
         return torch.device("cpu")
     devices = [int(gpu) for gpu in gpus.split(",")] if gpus else list(range(local_world))
     if len(set(devices)) != local_world:
-        raise UserError(f"--gpus {gpus} needs one process per GPU, and there are {local_world}; launch with: "
-                        f"torchrun --nproc_per_node {len(set(devices))} {' '.join(sys.argv)}")  # fmt: skip
+        raise UserError(
+            f"--gpus {gpus} needs one process per GPU, and there are {local_world}; launch with: "
+            f"torchrun --nproc_per_node {len(set(devices))} {' '.join(sys.argv)}"
+        )
     if max(devices) >= (count := torch.cuda.device_count()):
         raise UserError(f"GPU {max(devices)} is needed and there are {count}; lower --nproc_per_node or change --gpus")
     return torch.device("cuda", devices[int(os.environ.get("LOCAL_RANK", 0))])
@@ -1186,8 +1212,10 @@ def memory_advice(flag: str, rows: int) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             remedy = f"{flag} {rows // 2}" if rows > 1 else "shorter rows or a smaller model"
-            raise UserError(f"out of memory with {rows} rows a pass; try {remedy}. A run that has a checkpoint, or "
-                            "was given --global_batch_size, keeps its global batch") from None  # fmt: skip
+            raise UserError(
+                f"out of memory with {rows} rows a pass; try {remedy}. A run that has a checkpoint, or "
+                "was given --global_batch_size, keeps its global batch"
+            ) from None
         raise
 
 

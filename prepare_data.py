@@ -233,8 +233,10 @@ def _numbered_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
     place = 1
     while line := text.readline(_PIECE):
         if "\0" in line:
-            raise UserError(f"{name}, line {place}, is not {getattr(text, 'encoding', '')} text. If it is a binary "
-                            "file, leave it out; else name its encoding, as in --encoding cp1252")  # fmt: skip
+            raise UserError(
+                f"{name}, line {place}, is not {getattr(text, 'encoding', '')} text. If it is a binary "
+                "file, leave it out; else name its encoding, as in --encoding cp1252"
+            )
         yield place, line.removeprefix("\ufeff")
         place += line.endswith("\n")
 
@@ -438,8 +440,10 @@ def _word_starts(text: str, encoding: Any, counts: Counter[str]) -> list[bool]:
 
 def _check_segmented(counts: Counter[str]) -> None:
     if counts["unspaced characters"] > max(6 * counts["unspaced words"], counts["characters"] / 10):
-        raise UserError("--whole_words needs to know where words start, and this text has no spaces between them; "
-                        "segment it first (MeCab for Japanese, jieba for Chinese), or drop the flag")  # fmt: skip
+        raise UserError(
+            "--whole_words needs to know where words start, and this text has no spaces between them; "
+            "segment it first (MeCab for Japanese, jieba for Chinese), or drop the flag"
+        )
 
 
 # ---- Tokens to rows, rows to shards ----------------------------------------------------------------------------------

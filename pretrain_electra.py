@@ -151,8 +151,10 @@ class Shards:
                 mapped.madvise(mmap.MADV_RANDOM)  # or each row would pull its neighbours from the disk too
                 if fingerprint([mapped[:4096], mapped[-4096:]]) == entry["ends"]:
                     return mapped
-        raise UserError(f"{folder / entry['file']} is cut short, or is not the shard that manifest.json lists; "
-                        "copy it again, or rerun prepare_data.py with --overwrite")  # fmt: skip
+        raise UserError(
+            f"{folder / entry['file']} is cut short, or is not the shard that manifest.json lists; "
+            "copy it again, or rerun prepare_data.py with --overwrite"
+        )
 
     def read(self, rows: np.ndarray, words: bool = False) -> np.ndarray:
         """Token ids [rows, length], or with `words` whether each token starts a word."""
@@ -181,27 +183,37 @@ class Corpus:
         length, wanted = first["length"], args.max_seq_length
         for other, manifest in manifests.items():
             if hashlib.sha256((other / "tokenizer.json").read_bytes()).hexdigest() != manifest["tokenizer_sha256"]:
-                raise UserError(f"{other / 'tokenizer.json'} is not the tokenizer that made these shards; put that one "
-                                "back, or rerun prepare_data.py with --overwrite")  # fmt: skip
+                raise UserError(
+                    f"{other / 'tokenizer.json'} is not the tokenizer that made these shards; put that one "
+                    "back, or rerun prepare_data.py with --overwrite"
+                )
             if any(manifest[key] != first[key] for key in ("tokenizer_sha256", "length")):
-                raise UserError(f"{other} and {folder} differ in tokenizer or row length; make the first again with: "
-                                f"prepare_data.py --tokenizer {folder} --max_seq_length {length} ...")  # fmt: skip
+                raise UserError(
+                    f"{other} and {folder} differ in tokenizer or row length; make the first again with: "
+                    f"prepare_data.py --tokenizer {folder} --max_seq_length {length} ..."
+                )
         if wanted not in (None, length):
-            raise UserError(f"the rows in {folder} have length {length}; drop --max_seq_length, or run: "
-                            f"prepare_data.py --input TEXT --output NEW --max_seq_length {wanted}")  # fmt: skip
+            raise UserError(
+                f"the rows in {folder} have length {length}; drop --max_seq_length, or run: "
+                f"prepare_data.py --input TEXT --output NEW --max_seq_length {wanted}"
+            )
         self.tokenizer = parse_tokenizer((folder / "tokenizer.json").read_bytes(), folder)
         self.special, self.length = SpecialIds(**first["special_ids"]), length
         self.train, self.valid = Shards(manifests, "train"), Shards(manifests, "valid")
         if args.whole_word_mask and not self.train.has_words:
-            raise UserError("--whole_word_mask needs to know where words start, and these shards don't say; "
-                            "make them again with: prepare_data.py --whole_words ...")  # fmt: skip
+            raise UserError(
+                "--whole_word_mask needs to know where words start, and these shards don't say; "
+                "make them again with: prepare_data.py --whole_words ..."
+            )
 
 
 def _read_manifest(folder: Path, length: int) -> dict[str, Any]:
     if not (folder / "manifest.json").exists():
         problem = "is not a finished folder of shards" if folder.exists() else "does not exist"
-        raise UserError(f"--data {folder} {problem}. Make shards from raw text (GluonNLP's .npz files can't be used) "
-                        f"with: prepare_data.py --input TEXT --output SHARDS --max_seq_length {length}")  # fmt: skip
+        raise UserError(
+            f"--data {folder} {problem}. Make shards from raw text (GluonNLP's .npz files can't be used) "
+            f"with: prepare_data.py --input TEXT --output SHARDS --max_seq_length {length}"
+        )
     manifest = read_json(folder / "manifest.json")
     check_format(manifest, folder / "manifest.json")
     if missing := {"length", "dtype", "special_ids", "tokenizer_sha256", "train", "valid"} - manifest.keys():
@@ -289,8 +301,10 @@ def build_model(args: argparse.Namespace, corpus: Corpus, starts: dict[str, Save
     """Networks of the preset's shape, or of the shapes and weights of the models in `starts`."""
     for saved in starts.values():
         if saved.tokenizer.get_vocab() != corpus.tokenizer.get_vocab():
-            raise UserError(f"{saved.source} has another vocabulary than the shards; make them with: "
-                            f"prepare_data.py --tokenizer {saved.source} ...")  # fmt: skip
+            raise UserError(
+                f"{saved.source} has another vocabulary than the shards; make them with: "
+                f"prepare_data.py --tokenizer {saved.source} ..."
+            )
     main_part = "generator" if args.objective == "mlm" else "discriminator"
     if main_part in starts and args.config_overrides:
         raise UserError(f"the shape comes from {starts[main_part].source}; drop --config_overrides")
@@ -306,8 +320,10 @@ def build_model(args: argparse.Namespace, corpus: Corpus, starts: dict[str, Save
     donors = [saved.config for saved in starts.values()] or [config]
     shared = {name: getattr(donors[0], name) for name in ("vocab_size", "embedding_size", "type_vocab_size")}
     if any(getattr(donors[-1], name) != value for name, value in shared.items()):
-        raise UserError("--init_generator and --init_discriminator can't share embeddings, as their tables differ in "
-                        "size; give a pair that was trained together, or only one of them")  # fmt: skip
+        raise UserError(
+            "--init_generator and --init_discriminator can't share embeddings, as their tables differ in "
+            "size; give a pair that was trained together, or only one of them"
+        )
     shared["max_position_embeddings"] = max(corpus.length, *(donor.max_position_embeddings for donor in donors))
     torch.manual_seed(args.seed)
     model = Electra({part: with_dropout(replace(c, **shared), args) for part, c in configs.items()}, args)
@@ -478,8 +494,10 @@ def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_ste
     start = 2 * max(warmup_steps, 25)
     due = (before // start).bit_length() < (step // start).bit_length()
     if due and "disc_loss" in metrics and metrics["disc_loss"] > 0.99 * metrics["disc_constant_loss"]:
-        say(f"warning: at step {step} the discriminator is within 1% of a constant guess. That is normal for the "
-            "first few thousand steps; if it lasts, start again with a lower --lr or --generator_units_scale")  # fmt: skip
+        say(
+            f"warning: at step {step} the discriminator is within 1% of a constant guess. That is normal for the "
+            "first few thousand steps; if it lasts, start again with a lower --lr or --generator_units_scale"
+        )
 
 
 def _evaluate_run(args: argparse.Namespace, corpus: Corpus, job: Job) -> None:
@@ -527,8 +545,10 @@ def main(argv: list[str] | None = None) -> None:
     settings["global_batch_size"] = job.global_batch(PRESETS[args.model_name].global_batch_size)
     run = Run(args.output_dir, settings, args)
     if run.finished:
-        return say(f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run from it "
-                   "with --init_discriminator and --init_generator")  # fmt: skip
+        return say(
+            f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run from it "
+            "with --init_discriminator and --init_generator"
+        )
     lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
     contents = {"configs": configs, "tokenizer": corpus.tokenizer.to_str(), "info": {"trained_length": max(lengths)}}
     del starts

@@ -1,0 +1,87 @@
+"""Small seeded inputs, and the flags that make a run take a moment."""
+
+import json
+import random
+
+import numpy as np
+
+_random = random.Random(0)
+WORDS = sorted({"".join(_random.choices("abcdefghiklmnoprstu", k=_random.randint(2, 7))) for _ in range(300)})
+SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+SHAPE = "hidden_size=32,embedding_size=16,intermediate_size=64"
+NO_DROPOUT = ["--hidden_dropout_prob", 0, "--attention_dropout_prob", 0]
+
+
+def documents(count=40, seed=0):
+    rng = random.Random(seed)
+    weights = [1 / (rank + 1) for rank in range(len(WORDS))]
+
+    def line():
+        return " ".join(rng.choices(WORDS, weights, k=rng.randint(2, 25))) + "."
+
+    return [[line() for _ in range(rng.randint(1, 8))] for _ in range(count)]
+
+
+def as_text(docs):
+    return "\n\n".join("\n".join(lines) for lines in docs) + "\n"
+
+
+def questions(count=24, seed=0, unanswerable=False):
+    """Flat records whose answer is the word in brackets; with `unanswerable`, every third passage has none."""
+    rng, records = random.Random(seed), []
+    for i in range(count):
+        before, after = (" ".join(rng.choices(WORDS[:20], k=rng.randint(1, 7))) for _ in range(2))
+        answer, has_none = rng.choice(WORDS[:5]), unanswerable and i % 3 == 0
+        context = f"{before} {after}" if has_none else f"{before} ( {answer} ) {after}"
+        answers = [] if has_none else [{"text": answer, "answer_start": len(before) + 3}]
+        records.append({"id": f"q{i}", "question": f"{rng.choice(WORDS[:9])}?", "context": context, "answers": answers})
+    return records
+
+
+def write_squad(path, records):
+    paragraphs = [{"context": r["context"], "qas": [{k: r[k] for k in r if k != "context"}]} for r in records]
+    path.write_text(json.dumps({"version": "1.1", "data": [{"title": "t", "paragraphs": paragraphs}]}))
+    return path
+
+
+def pretraining(shards, output, steps=8, batch=8):
+    flags = ["--data", shards, "--output_dir", output, "--model_name", "tiny", "--config_overrides", SHAPE]
+    flags += ["--num_train_steps", steps, "--warmup_steps", 2, "--log_interval", 1]
+    return ["pretrain_electra", *flags, *(["--global_batch_size", batch] if batch else [])]
+
+
+def finetuning(backbone, squad, output, steps=8, batch=8):
+    flags = ["--backbone_path", backbone, "--train_file", squad, "--dev_file", squad, "--output_dir", output]
+    flags += ["--num_train_steps", steps, "--log_interval", 1]
+    return ["finetune_squad", *flags, *(["--global_batch_size", batch] if batch else [])]
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def rows(folder, split="train"):
+    return np.concatenate([np.load(folder / shard["file"]) for shard in manifest(folder)[split]])
+
+
+def tokens(folder, split="train"):
+    """The text's ids, in order."""
+    ids = rows(folder, split).ravel()
+    return ids[~np.isin(ids, list(manifest(folder)["special_ids"].values()))].tolist()
+
+
+def at_step(step, action, rank=0):
+    """A prelude that runs `action` on one rank as the given step, counted from 1, begins."""
+    return f"""
+import os, signal, model
+real = model.Job.seed_dropout
+def seed_dropout(job, step):
+    if step + 1 == {step} and job.rank == {rank}:
+        {action}
+    real(job, step)
+model.Job.seed_dropout = seed_dropout
+"""
+
+
+def signal_at_step(step, name="SIGTERM", rank=0):
+    return at_step(step, f"os.kill(os.getpid(), signal.{name})", rank)

@@ -1,0 +1,112 @@
+"""finetune_squad.py from its command line."""
+
+import json
+
+import pytest
+import samples
+import torch
+from harness import checkpoints, last_state, records, refuse, run, snapshot
+
+import model
+
+
+def load(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture(scope="module", params=["paper", "linear"])
+def trained(request, pretrained, tmp_path_factory):
+    """A model that has learnt the toy task, with unanswerable questions."""
+    folder = tmp_path_factory.mktemp("qa")
+    samples.write_squad(folder / "train-v2.0.json", samples.questions(300, unanswerable=True))
+    samples.write_squad(folder / "dev-v2.0.json", samples.questions(30, seed=1, unanswerable=True))
+    flags = ["--backbone_path", pretrained, "--data_dir", folder, "--version", "2.0", "--output_dir", folder / "out"]
+    flags += ["--qa_head", request.param, "--epochs", 8, "--lr", 5e-3, "--layerwise_decay", 1, *samples.NO_DROPOUT]
+    output = run("finetune_squad", *flags, "--global_batch_size", 16, "--save_interval", 100, "--all_evaluate")
+    return folder / "out", output
+
+
+def test_it_learns_and_writes_everything(trained):
+    out, output = trained
+    results, texts, nbest = (load(out / f"{name}.json") for name in ("results", "predictions", "nbest_predictions"))
+    assert results["total"] == 30 and results["NoAns_total"] == 10 and results["best_f1"] >= results["f1"]
+    assert results["best_f1"] > 60  # never answering scores 33
+    for record in samples.questions(30, seed=1, unanswerable=True):
+        answers = nbest[record["id"]]
+        assert all(record["context"][a["start"] : a["end"]] == a["text"] for a in answers)
+        assert answers == sorted(answers, key=lambda a: -a["score"]) and texts[record["id"]] in ("", answers[0]["text"])
+    assert records(out)[-1]["step"] == 150 and records(out, "valid")[0]["f1"] == results["f1"]
+    new = next(line for line in output.splitlines() if "new weights" in line).partition("new weights: ")[2]
+    assert all(name.startswith("head.") for name in new.split(", "))
+    each = load(out / "all_results.json")
+    assert list(each["checkpoints"]) == [file.name for file in checkpoints(out)] and len(each["checkpoints"]) == 2
+    assert each["checkpoints"]["checkpoint-0000150.pt"] == results
+    assert each["checkpoints"][each["best"]]["best_f1"] == max(r["best_f1"] for r in each["checkpoints"].values())
+
+
+def test_q8_the_best_threshold_is_saved_and_used(tmp_path, trained):
+    out, _ = trained
+    results, before = load(out / "results.json"), snapshot(out)
+    assert load(out / "model/config.json")["nanoelectra"]["null_threshold"] == results["best_f1_thresh"]
+    flags = ["--param_checkpoint", out / "model", "--dev_file", out.parent / "dev-v2.0.json", "--output_dir", tmp_path]
+    run("finetune_squad", *flags, "--eval_batch_size", 1, ranks=2)
+    assert load(tmp_path / "results.json")["f1"] == pytest.approx(results["best_f1"])
+    run("finetune_squad", *flags, "--null_threshold", -1000)
+    assert set(load(tmp_path / "predictions.json").values()) == {""} and snapshot(out) == before
+
+
+def test_q7_q10_unlabelled_questions_and_single_ones(tmp_path, trained):
+    out, _ = trained
+    record = samples.questions(2, seed=1, unanswerable=True)[1]
+    best = load(out / "nbest_predictions.json")["q1"][0]["text"]
+    flags = ["finetune_squad", "--param_checkpoint", out, "--version", "1.1"]
+    assert run(*flags, "--question", record["question"], "--context", record["context"]).splitlines()[-1] == best
+    for name, context, answer in (("one", record["context"], best), ("empty", "", "")):
+        (tmp_path / "q.jsonl").write_text(json.dumps({"id": name, "question": record["question"], "context": context}))
+        run(*flags, "--predict_file", tmp_path / "q.jsonl", "--output_dir", tmp_path, ranks=2)
+        assert load(tmp_path / "predictions.json") == {name: answer} and not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.parametrize("scale", [0.25, 1, 2])
+def test_a_folder_a_run_and_a_checkpoint_of_any_generator_size_give_the_same_model(tmp_path, shards, squad, scale):
+    run(
+        *samples.pretraining(shards, tmp_path / "run", steps=2),
+        "--generator_units_scale",
+        scale,
+        "--generator_layers_scale",
+        0.5,
+    )
+    run("extract_backbone", tmp_path / "run", "--output", tmp_path / "folder")
+    for i, source in enumerate([tmp_path / "folder", tmp_path / "run", checkpoints(tmp_path / "run")[-1]]):
+        run(*samples.finetuning(source, squad, tmp_path / str(i), steps=2))
+    assert len({(tmp_path / f"{i}/model/model.safetensors").read_bytes() for i in range(3)}) == 1
+
+
+def test_untunable_depth(tmp_path, pretrained, squad):
+    run(*samples.finetuning(pretrained, squad, tmp_path, steps=2), "--untunable_depth", 1, "--wd", 0.1, ranks=2)
+    before = model.load_model(str(pretrained)).weights
+    for name, weight in last_state(tmp_path)["model"].items():
+        if name.startswith("encoder.") and name.endswith("weight"):
+            assert torch.equal(weight, before[name]) != name.startswith("encoder.layers.1."), name
+
+
+def test_q3_q11_warnings(tmp_path, pretrained):
+    questions = samples.questions(4)
+    questions[1]["answers"][0]["text"] = "absent"
+    questions[2]["answers"][0]["answer_start"] += 1
+    squad = samples.write_squad(tmp_path / "q.json", questions)
+    output = run(*samples.finetuning(pretrained, squad, tmp_path / "out", steps=1), "--max_seq_length", 64)
+    assert "2 good, 1 repaired, 1 rejected" in output and "not in their passages: q1\n" in output
+    assert "trained at length 32, so positions beyond that were never trained" in output
+    assert load(tmp_path / "out/results.json")["total"] == 4
+
+
+def test_q7_the_dev_file_is_checked_first_and_the_model_saved_before_scoring(tmp_path, pretrained, squad):
+    (tmp_path / "dev.json").write_text("{")
+    command = samples.finetuning(pretrained, squad, tmp_path / "out", steps=1)
+    assert "dev.json" in refuse(*command, "--dev_file", tmp_path / "dev.json") and not (tmp_path / "out").exists()
+    no_memory = "import torch; torch.Tensor.topk = lambda *_: torch.empty(2**50)"
+    assert "--eval_batch_size 16" in refuse(*command, prelude=no_memory)
+    assert (tmp_path / "out/model/config.json").exists() and not (tmp_path / "out/FINISHED").exists()
+    run(*command)
+    assert load(tmp_path / "out/results.json")["total"] == 24 and len(records(tmp_path / "out")) == 1

@@ -1,0 +1,240 @@
+"""Question files, windows, decoding and scores."""
+
+import gzip
+import json
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import samples
+import torch
+from harness import run
+from hypothesis import given
+from hypothesis import strategies as st
+
+import finetune_squad as fs
+import model
+import prepare_data
+from finetune_squad import Answer, Prediction, Question
+
+RECORDS = samples.questions(6, unanswerable=True)
+
+
+def tokenizer_for(questions, size=30_000):
+    return prepare_data.train_tokenizer(sorted({text for q in questions for text in (q.context, q.text)}), size, True)
+
+
+def windows_of(questions, tokenizer=None, length=128, stride=None, longest=30):
+    args = Namespace(max_seq_length=length, doc_stride=stride, max_query_length=64, max_answer_length=longest)
+    return fs.make_windows(questions, tokenizer or tokenizer_for(questions), args)
+
+
+def oracle(questions, windows, longest=30):
+    """The answers that the decoder gives when every window's labels are its logits."""
+    answers = [[] for _ in questions]
+    for w in windows:
+        beams = fs.Beams(torch.tensor([w.start]), torch.zeros(1), torch.tensor([[w.end]]), torch.zeros(1, 1), None)
+        answers[w.question] += fs.decode(w, beams, longest, 1)
+    return fs.answer_texts(questions, [Prediction(found, 0) for found in answers])
+
+
+def read(tmp_path, content, labelled=True):
+    content = content if isinstance(content, bytes) else json.dumps(content).encode()
+    (tmp_path / "q.json").write_bytes(content)
+    return fs.read_questions(tmp_path / "q.json", labelled)
+
+
+def json_lines(values):
+    return "".join(json.dumps(value) + "\r\n" for value in values)
+
+
+def test_q1_every_shape_gives_the_same_questions(tmp_path):
+    nested = samples.write_squad(tmp_path / "nested.json", RECORDS).read_text()
+    columns = [
+        r | {"answers": {key: [a[key] for a in r["answers"]] for key in ("text", "answer_start")}} for r in RECORDS
+    ]
+    mrqa = [{"header": {}}]
+    for r in RECORDS:
+        detected = [{"text": a["text"], "char_spans": [[a["answer_start"], 0]]} for a in r["answers"]]
+        qa = {"qid": r["id"], "question": r["question"], "answers": [a["text"] for a in r["answers"]]}
+        mrqa.append({"id": "", "context": r["context"], "qas": [qa | {"detected_answers": detected}]})
+    expected = read(tmp_path, nested.encode())
+    assert [(q.id, q.answers) for q in expected] == [(r["id"], [a["text"] for a in r["answers"]]) for r in RECORDS]
+    forms = [
+        nested.encode("utf-8-sig"),
+        nested.encode("utf-16"),
+        gzip.compress(nested.encode()),
+        columns,
+        {"data": columns},
+    ]
+    for form in [*forms, json_lines(columns).encode(), gzip.compress(json_lines(mrqa).encode())]:
+        assert read(tmp_path, form) == expected
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ([RECORDS[1], {"question": "?", "passage": "x"}], "q.json, record 2 needs the field 'context'"),
+        ({"data": [{"paragraphs": [{"context": "x", "qas": [{}]}]}]}, "data 1, paragraphs 1, qas 1 needs .*'question'"),
+        ([RECORDS[1] | {"answers": [{"answer_start": 1}]}], "record 1 has a field 'answers'"),
+        ([RECORDS[1] | {"answers": [{"text": "a", "answer_start": "x"}]}], "record 1 has a field 'answers'"),
+        ([RECORDS[1], RECORDS[1]], "record 2 repeats the id 'q1'"),
+        ([{"question": "?", "context": "x"}], "unlabelled.*--predict_file"),
+        (b'{"a": 1}\n{"b"', "line 2"),
+        (b"\n\n\xe9", "line 3, is not UTF-8"),
+        (b"[" * 100_000, "not whole JSON"),
+        (b"", "no questions"),
+    ],
+    ids=range(10),
+)
+def test_q1_q2_q10_faults_name_the_file_record_and_field(tmp_path, content, message):
+    with pytest.raises(model.UserError, match=message):
+        read(tmp_path, content)
+
+
+def test_q2_q10_lenient_fields(tmp_path):
+    base = {"question": "?", "context": "a b"}
+    answers = [{"text": "b", "answer_start": "2"}, {"text": "a b", "answer_start": 0}]
+    records = [
+        base | {"answers": answers},
+        base | {"id": 7, "is_impossible": True},
+        base,
+        base | {"id": 0, "answers": []},
+    ]
+    found = [(q.answers, q.start) for q in read(tmp_path, records, labelled=False)]
+    assert found == [(["b", "a b"], 2), ([], None), (None, None), ([], None)]
+    ids = [q.id for q in read(tmp_path, records, labelled=False)]
+    assert ids[1] == "7" and ids[3] == "0" and len(set(ids)) == 4
+
+
+def test_q3_offsets_are_repaired_or_rejected():
+    assert fs.find_answer("一行目\r\n二行目\r\n答えは京都", "京都", 11) == 13
+    assert fs.find_answer("𠮷田さんは京都に住む", "京都", 6) == 5
+    assert fs.find_answer("cat and cat and cat", "cat", 9) == 8
+    questions = [
+        Question(id_, "?", "one two", [answer], 4) for id_, answer in zip("abc", ["two", "one", "six"], strict=True)
+    ]
+    fates = windows_of(questions)[1]
+    assert (fates["good"], fates["repaired"], fates["rejected"]) == (["a"], ["b"], ["c"])
+
+
+@pytest.mark.parametrize(
+    "context, answer, expected",
+    [
+        ("  two  spaces\u3000wide  apart ", "spaces\u3000wide", None),
+        ("Cafe\u0301 Mu\u0308ller is here", "Mu\u0308ller", None),
+        ("Cafe\u0301 Mu\u0308ller is here", "Cafe\u0301", None),
+        ("\u1112\u1161\u11ab\u1100\u1173\u11af is Hangul", "\u1112\u1161\u11ab\u1100\u1173\u11af", None),
+        ("first word", "first", None),
+        ("an unbelievable tale", "believ", "unbelievable"),
+        ("a [SEP] b [MASK] c", "[MASK] c", None),
+        ("東京都に住む", "東京", None),
+        ("a b c", " b ", "b"),
+    ],
+)
+def test_q4_q5_q9_an_answer_is_the_covering_slice_of_the_passage(context, answer, expected):
+    questions = [Question("0", "what [SEP]?", context, [answer], context.index(answer))]
+    [window], _ = windows_of(questions)
+    assert oracle(questions, [window]) == {"0": expected or answer}
+    assert window.prefix.tolist().count(3) == 1 and window.passage.min() > 4
+
+
+NUMBERS = [f"w{i}" for i in range(1000)]
+NUMBERS_TOKENIZER = prepare_data.train_tokenizer([" ".join(NUMBERS)], 3000, True)
+
+
+@given(st.integers(1, 1000), st.integers(1, 100), st.integers(8, 200), st.none() | st.integers(8, 300))
+def test_q6_every_token_is_owned_by_one_window(tokens, query, length, stride):
+    context = " ".join(NUMBERS[:tokens])
+    questions = [Question("0", " ".join(NUMBERS[:query]), context, [NUMBERS[tokens * 9 // 10]], None)]
+    windows, _ = windows_of(questions, NUMBERS_TOKENIZER, length, stride)
+    owned = np.concatenate([window.passage[window.owned] for window in windows])
+    assert sorted(owned) == sorted(NUMBERS_TOKENIZER.encode(context, add_special_tokens=False).ids)
+    assert max(window.length for window in windows) <= length
+    assert oracle(questions, windows) == {"0": questions[0].answers[0]}
+
+
+def test_q5_q6_windows_edges():
+    context = " ".join(NUMBERS)
+    spans = {"late": "w900", "across": " ".join(NUMBERS[60:62]), "long": " ".join(NUMBERS[:70])}
+    questions = [
+        Question(id_, " ".join(NUMBERS[:100]), context, [text], context.index(text)) for id_, text in spans.items()
+    ]
+    windows, fates = windows_of(questions, NUMBERS_TOKENIZER, 128, 128)
+    assert oracle(questions, windows)["late"] == "w900" and len(windows[0].prefix) == 66
+    assert fates["in no window"] == ["across", "long"] and fates["over --max_answer_length"] == ["long"]
+    assert oracle(questions, windows_of(questions, NUMBERS_TOKENIZER, 128)[0])["across"] == "w60 w61"
+
+
+def test_q7_the_decoder_keeps_to_the_passage():
+    questions = [Question("0", "w1 w2", "w3 w4 w5", None)]
+    [window], _ = windows_of(questions, NUMBERS_TOKENIZER)  # [CLS] w1 w2 [SEP] w3 w4 w5 [SEP]
+    ends, scores = torch.tensor([[2, 7, 4, 6, 5]] * 3), -torch.arange(5.0).repeat(3, 1)
+    beams = fs.Beams(torch.tensor([1, 0, 5]), torch.tensor([0.0, -1, -9]), ends, scores, None)
+    assert fs.decode(window, beams, 30, 9) == [Answer(-12, 3, 8), Answer(-13, 3, 5)]
+    assert fs.decode(window, beams, 1, 9) == [Answer(-13, 3, 5)]
+
+
+def scored(cases):
+    """From (answerable, the span's text, no-answer score)."""
+    questions = [Question(str(i), "?", text, ["x y"] if has else []) for i, (has, text, _) in enumerate(cases)]
+    return questions, [Prediction([Answer(0, 0, len(text))], no_answer) for _, text, no_answer in cases]
+
+
+def test_q8_threshold():
+    questions, predictions = scored([(True, "x y", -3), (True, "x y", 1), (False, "x", 2), (False, "x", 4)])
+    assert fs.score(questions, fs.answer_texts(questions, predictions, 0))["exact"] == 75
+    best = fs.best_thresholds(questions, predictions)
+    assert (best["best_exact"], best["best_exact_thresh"]) == (100, 1)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from(["x y", "x", "z", "."]), st.integers(-3, 3)), min_size=1))
+def test_best_thresholds_agree_with_brute_force(cases):
+    questions, predictions = scored(cases)
+    best = fs.best_thresholds(questions, predictions)
+    for name in ("exact", "f1"):
+        at = {t: fs.score(questions, fs.answer_texts(questions, predictions, t))[name] for t in range(-4, 4)}
+        assert best[f"best_{name}"] == pytest.approx(max(at.values())) == at[best[f"best_{name}_thresh"]]
+
+
+def test_q9_character_f1():
+    scores = fs.score([Question("0", "?", "東京都", ["東京都"])], {"0": "東京"})
+    assert scores == {"exact": 0, "f1": 0, "char_f1": 80, "total": 1}
+
+
+@pytest.mark.parametrize(
+    "name", ["v1.1-bert-ensemble", "v1.1-logistic-regression", "v2.0-bert-single", "v2.0-site-sample"]
+)
+def test_score_reproduces_the_official_scripts(data, name):
+    official = json.loads((data / "predictions/scores.json").read_text())[f"{name}.json"]
+    official = {key.removesuffix("_match"): value for key, value in official.items()}
+    output = run(
+        "finetune_squad",
+        "--score",
+        data / f"predictions/{name}.json",
+        "--data_dir",
+        data / "squad",
+        "--version",
+        name[1:4],
+    )
+    assert json.loads(output.splitlines()[-1]) == pytest.approx({"total": 10570} | official, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name, lengths, longest, metric, least",
+    [
+        ("squad/dev-v1.1.json", [384, 128], 30, "f1", 98),
+        ("multilingual/cmrc2018_trial.json.gz", [384], 200, "char_f1", 97),
+        ("multilingual/xquad.zh.json.gz", [384], 200, "char_f1", 97),
+        ("multilingual/jaquad_train_0000.json.gz", [384], 200, "char_f1", 97),
+        ("multilingual/jsquad-valid-v1.3.json.gz", [384], 200, "char_f1", 97),
+    ],
+)
+def test_windows_and_offsets_lose_nothing(data, name, lengths, longest, metric, least):
+    questions = fs.read_questions(data / name, labelled=True)
+    tokenizer = tokenizer_for(questions, 30_000 if metric == "f1" else 5000)
+    for length in lengths:
+        windows, _ = windows_of(questions, tokenizer, length, longest=longest)
+        reached = fs.score(questions, oracle(questions, windows, longest))[metric]
+        print(f"{name} at {length}: {metric} {reached:.2f}")
+        assert reached > least

@@ -1,0 +1,168 @@
+"""Text as people have it gives the tokens of the clean form, or a message that names the cause."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import tarfile
+
+import pytest
+import samples
+from harness import refuse, run, snapshot
+
+import prepare_data
+from model import UserError
+
+DOCS = [*samples.documents(5), ["Müller & Søn sagt 「バス」", "été"]]
+TEXT = samples.as_text(DOCS)
+JSONL = "".join(json.dumps({"id": 1, "text": "\n".join(doc)}) + "\n" for doc in DOCS)
+WIKI = "".join(f'<doc id="1" title="t">\n{doc[0]}\n\n' + "\n".join(doc[1:]) + "\n\n</doc>\n" for doc in DOCS)
+
+
+def tar(files, mode="w"):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, content in files.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def openwebtext():
+    pages = [(f"0{i}-{'ab' * 16}.txt", "\n\n".join(doc).encode()) for i, doc in enumerate(DOCS)]
+    subsets = {f"openwebtext/urlsf_subset0{i}_data.xz": tar(dict(pages[3 * i : 3 * i + 3]), "w:xz") for i in (0, 1)}
+    return tar(subsets, "w:xz")
+
+
+def read(*paths, flags=()):
+    args = prepare_data.parse_args(["--input", *map(str, paths), "--output", "/nowhere", *flags])
+    docs = [[]]
+    for line in prepare_data.read_lines(prepare_data.find_files(args.input, args.output), args, ""):
+        docs[-1].append(line) if line else docs.append([])
+    return [doc for doc in docs if doc]
+
+
+FORMS = {
+    "bom.txt": TEXT.encode("utf-8-sig"),
+    "utf16.txt": TEXT.encode("utf-16"),
+    "utf16be.txt": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "crlf.txt": TEXT.replace("\n", "\r\n").encode(),
+    "cr.txt": TEXT.replace("\n", "\r").encode(),
+    "spaces.txt": ("\n" + TEXT.replace("\n", " \t\n\u3000")).encode(),
+    "no_last_newline": TEXT.rstrip().encode(),
+    "A.TXT.GZ": gzip.compress(TEXT.encode()),
+    "a.txt.bz2": bz2.compress(TEXT.encode()),
+    "a.xz": lzma.compress(TEXT.encode("utf-16")),
+    "a.jsonl": JSONL.encode(),
+    "A.JSON": ("\ufeff" + JSONL.replace("\n", "\r\n\r\n")).encode(),
+    "wiki_json_00": JSONL.encode(),
+    "list.json.gz": gzip.compress(json.dumps([{"text": "\r\n".join(doc)} for doc in DOCS], indent=2).encode()),
+    "wiki_00": WIKI.replace("&", "&amp;").encode(),
+    "corpus.tgz": tar({"._a.txt": b"\0\5", "a.txt": TEXT.encode()}, "w:gz"),
+    "openwebtext.tar.xz": openwebtext(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_reads_as_the_clean_one(tmp_path, name):
+    (tmp_path / name).write_bytes(FORMS[name])
+    assert read(tmp_path / name) == DOCS
+
+
+@pytest.mark.parametrize("padding", range(0, 10240, 512))
+def test_a_tar_of_any_length_is_whole(tmp_path, padding):
+    (tmp_path / "a.tar").write_bytes(tar({"a.txt": TEXT.encode() + b"\n" * padding}))
+    assert read(tmp_path / "a.tar") == DOCS
+
+
+def test_folders_globs_and_comma_lists(tmp_path):
+    names = ["a.txt", "b,[1].txt", "sub/c.txt"]
+    (tmp_path / "sub").mkdir()
+    (tmp_path / ".DS_Store").write_bytes(b"\0")
+    for i, name in enumerate(names):
+        (tmp_path / name).write_text(samples.as_text(DOCS[2 * i : 2 * i + 2]))
+    assert read(tmp_path) == read(tmp_path / "**/*.txt") == read(*(tmp_path / name for name in names)) == DOCS
+    assert read(f"{tmp_path}/a.txt,{tmp_path}/b*,{tmp_path}/sub,{tmp_path}/a.txt") == DOCS
+
+
+def test_encoding_and_text_field_flags(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes('{"body": "バス"}'.encode("shift_jis"))
+    assert read(tmp_path / "a.jsonl", flags=["--encoding", "shift_jis", "--text-field", "body"]) == [["バス"]]
+
+
+def nested(depth):
+    return gzip.compress(nested(depth - 1)) if depth else b"text"
+
+
+BAD = {
+    "latin.txt": ("one\ntwo\nMüller\n".encode("cp1252"), r"latin.txt, line 3,.*--encoding"),
+    "no_mark.txt": ("text".encode("utf-16-le"), "no_mark.txt, line 1,.*--encoding"),
+    "picture.png": (b"\x89PNG\r\n\x1a\n\0\0", "picture.png.*binary"),
+    "a.parquet": (b"PAR1\x15\x04", "a.parquet is a Parquet file"),
+    "cut.gz": (gzip.compress(TEXT.encode())[:-30], "cut.gz is cut short"),
+    "cut.tar": (tar({"a.txt": b"one", "b.txt": b"two"})[:1024], "cut.tar is cut short"),
+    "cut_member.tar": (tar({"a.txt": TEXT.encode()})[:900], "cut_member.tar.* is cut short"),
+    "deep.gz": (nested(10), "deep.gz is packed more than 8"),
+    "broken.jsonl": (b'{"text": "a"}\n{"text": \n', "broken.jsonl, line 2,"),
+    "field.jsonl": (b'{"text": "a"}\n\n{"body": "b"}\n', "field.jsonl, line 3,.*body.*--text_field"),
+    "null.jsonl": (b'{"text": null}\n', "null.jsonl, line 1,"),
+    "deep.jsonl": (b'{"text": ' + b"[" * 100_000, "deep.jsonl, line 1,"),
+    "huge.jsonl": (b'{"text": "' + b"a" * 300_000, "huge.jsonl, line 1,.*over 200,000"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_files_are_named(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(prepare_data, "_MAX_RECORD", 200_000)
+    (tmp_path / name).write_bytes(BAD[name][0])
+    with pytest.raises(UserError, match=BAD[name][1]):
+        read(tmp_path / name)
+
+
+def test_t8_lines_one_long_line_and_json_give_the_same_tokens(tmp_path, shards):
+    lines = [line for doc in samples.documents(400) for line in doc]
+    forms = {
+        "lines.txt": "\n".join(lines),
+        "one.txt": " ".join(lines),
+        "one.jsonl": json.dumps({"text": " ".join(lines)}),
+    }
+    forms["surrogate.jsonl"] = json.dumps({"text": "\ud83d " + "\n".join(lines)})
+    for name, text in forms.items():
+        (tmp_path / name).write_text(text)
+        run("prepare_data", "--input", tmp_path / name, "--output", tmp_path / f"{name}.out", "--tokenizer", shards)
+        assert samples.tokens(tmp_path / f"{name}.out") == samples.tokens(tmp_path / "lines.txt.out")
+    assert len(forms["one.txt"]) > 5 * prepare_data._PIECE
+    assert max(map(len, read(tmp_path / "one.txt")[0])) <= 2 * prepare_data._PIECE
+
+
+@pytest.mark.parametrize("unit", ["あ", "あい。", "ab ", " " * 20_000 + "a"])
+def test_long_lines_lose_nothing(tmp_path, unit):
+    line = unit * (100_000 // len(unit))
+    (tmp_path / "a.txt").write_text(f"{line}\nnext\n")
+    [doc] = read(tmp_path / "a.txt")
+    assert "".join(doc[:-1]).split() == line.split() and doc[-1] == "next"
+
+
+def test_an_ascii_locale_changes_nothing(tmp_path):
+    import subprocess
+    import sys
+
+    from harness import ROOT
+
+    (tmp_path / "a.txt").write_text("バス Müller")
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    flags = ["--input", tmp_path / "a.txt", "--output"]
+    subprocess.run([sys.executable, ROOT / "prepare_data.py", *flags, tmp_path / "c"], env=env, check=True)
+    run("prepare_data", *flags, tmp_path / "utf8")
+    assert samples.manifest(tmp_path / "c") == samples.manifest(tmp_path / "utf8")
+
+
+def test_a_bad_record_late_in_the_input_leaves_existing_shards_alone(tmp_path, corpus, shards):
+    run("prepare_data", "--input", corpus, "--output", tmp_path / "out", "--tokenizer", shards)
+    before = snapshot(tmp_path / "out")
+    (tmp_path / "bad.jsonl").write_text(JSONL + "oops\n")
+    flags = ["--output", tmp_path / "out", "--tokenizer", shards, "--overwrite"]
+    assert "bad.jsonl, line 7" in refuse("prepare_data", "--input", corpus, tmp_path / "bad.jsonl", *flags)
+    assert snapshot(tmp_path / "out") == before

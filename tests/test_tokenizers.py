@@ -1,0 +1,167 @@
+"""Vocabularies that we train, and tokenizers that users bring."""
+
+import json
+import re
+import unicodedata
+
+import pytest
+import samples
+from harness import records, refuse, run
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+import model
+import prepare_data
+
+
+def encode(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def prepare(tmp_path, text, *flags):
+    (tmp_path / "in.txt").write_text(text)
+    return run("prepare_data", "--input", tmp_path / "in.txt", "--output", tmp_path / "shards", *flags)
+
+
+def test_t2_marks_keep_words_apart():
+    words = ["バス", "パス", "ハス", "한국어", "항국어", "किताब", "कताब", "Müller", "Muller"]
+    tokenizer = prepare_data.train_tokenizer([" ".join(words)], 300, lower_case=True)
+    ids = [tuple(encode(tokenizer, word).ids) for word in words]
+    assert len(set(ids)) == len(words) and not any(1 in word for word in ids)
+    assert [tuple(encode(tokenizer, unicodedata.normalize("NFD", word.upper())).ids) for word in words] == ids
+    assert encode(tokenizer, "한국어 Müller").tokens == ["한국어", "müller"]
+    assert encode(prepare_data.train_tokenizer(["Müller"], 300, lower_case=False), "Müller").tokens == ["Müller"]
+
+
+def test_t3_the_alphabet_follows_coverage():
+    kanji, kana = "".join(map(chr, range(0x4E00, 0x4E00 + 3000))), "あいうえおかき" * 15
+    tokenizer = prepare_data.train_tokenizer([kanji, kana], 3300, lower_case=True)
+    assert 1 not in encode(tokenizer, f"{kanji} {kana} {kana * 7}").ids
+    clause = encode(tokenizer, "あいうえゑおかき")
+    assert [span for span, id_ in zip(clause.offsets, clause.ids, strict=True) if id_ == 1] == [(4, 5)]
+
+
+def test_t3_lost_characters_are_reported(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, "known"]))
+    output = prepare(tmp_path, "known unknowable", "--tokenizer", tmp_path / "vocab.txt")
+    assert "lost to [UNK]: 62.500% of characters" in output and "warning" in output
+
+
+def brought(kind, specials):
+    if kind == "bpe":
+        tokenizer, trainer = Tokenizer(models.BPE()), trainers.BpeTrainer
+        tokenizer.pre_tokenizer, options = (
+            pre_tokenizers.ByteLevel(),
+            {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet()},
+        )
+    else:
+        tokenizer, trainer = Tokenizer(models.Unigram()), trainers.UnigramTrainer
+        tokenizer.pre_tokenizer, options = (
+            pre_tokenizers.Metaspace(),
+            {"unk_token": "<unk>", "initial_alphabet": list("</>")},
+        )
+    tokenizer.train_from_iterator(
+        samples.WORDS, trainer(vocab_size=300, special_tokens=specials, show_progress=False, **options)
+    )
+    return tokenizer
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_t4_t6_t7_a_tokenizer_of_ones_own(tmp_path, kind):
+    tokenizer = brought(kind, ["<s>", "</s>", "<pad>", "<unk>", "<mask>"])
+    line = " ".join(samples.WORDS)
+    expected = encode(tokenizer, line).ids
+    tokenizer.enable_truncation(16)
+    tokenizer.enable_padding(length=16, pad_id=2)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    prepare(tmp_path, f"{line}\n\n<s> a</s> <pad> <mask>\n", "--tokenizer", tmp_path / "tokenizer.json")
+    shards = tmp_path / "shards"
+    assert samples.manifest(shards)["special_ids"] == {"pad": 2, "cls": 0, "sep": 1, "mask": 4}
+    ids = samples.tokens(shards)
+    assert ids[: len(expected)] == expected
+    spelled = "".join(map(tokenizer.id_to_token, ids[len(expected) :]))
+    assert re.sub("[Ġ▁]", "", spelled) == "<s>a</s><pad><mask>" and samples.rows(shards)[-1, -1] == 2
+    reloaded = model.load_tokenizer(str(shards))
+    assert reloaded.to_str() == (shards / "tokenizer.json").read_text()
+    run(*samples.pretraining(shards, tmp_path / "run", steps=2))
+    assert records(tmp_path / "run")[-1]["replaced_rate"] == pytest.approx(0.15, abs=0.02)
+
+
+def test_t4_a_missing_special_token_is_named_before_any_work(tmp_path, corpus):
+    brought("bpe", ["<s>", "</s>", "<pad>"]).save(str(tmp_path / "t.json"))
+    message = refuse(
+        "prepare_data", "--input", corpus, "--output", tmp_path / "out", "--tokenizer", tmp_path / "t.json"
+    )
+    assert "no mask token" in message and not (tmp_path / "out").exists()
+
+
+def test_t5_ids_past_16_bits(tmp_path):
+    import pretrain_electra
+
+    (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, *(f"w{i}" for i in range(5, 70_000))]))
+    prepare(tmp_path, "w69999 w65536 w5", "--tokenizer", tmp_path / "vocab.txt")
+    shards = pretrain_electra.Shards({tmp_path / "shards": samples.manifest(tmp_path / "shards")}, "train")
+    assert shards.read(samples.np.array([0]))[0, :6].tolist() == [2, 69_999, 65_536, 5, 3, 0]
+
+
+@pytest.mark.parametrize("flagged_special", [True, False])
+def test_t7_literal_specials_are_text(tmp_path, flagged_special):
+    tokenizer = json.loads(prepare_data.train_tokenizer(["a sep mask pad"], 200, lower_case=True).to_str())
+    for token in tokenizer["added_tokens"]:
+        token["special"] = flagged_special
+    (tmp_path / "t.json").write_text(json.dumps(tokenizer))
+    output = prepare(tmp_path, "a [SEP] [MASK][PAD]", "--tokenizer", tmp_path / "t.json")
+    assert "sample row: [CLS] a [ sep ] [ mask ] [ pad ] [SEP]\n" in output
+
+
+def test_t9_an_id_is_a_line_number(tmp_path):
+    entries = [*samples.SPECIALS, "twice", "a\u2028b", "c\x85d", "e\rf", "", "twice", "last"]
+    (tmp_path / "vocab.txt").write_bytes("".join(entry + "\r\n" for entry in entries).encode("utf-8-sig"))
+    tokenizer = model.load_tokenizer(str(tmp_path / "vocab.txt"))
+    assert encode(tokenizer, "Twice last").ids == [10, 11] and model.vocab_size(tokenizer) == 12
+    assert model.special_ids(tokenizer).pad == 0 and tokenizer.token_to_id("e\rf") == 8
+
+
+@pytest.mark.parametrize(
+    "entry, text", [("Paris", "Paris"), ("müller", "Müller"), ("muller", "Müller"), ("バス", "バス")]
+)
+def test_a_bare_vocab_txt_shows_how_to_normalise(tmp_path, entry, text):
+    (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, entry]))
+    assert encode(model.load_tokenizer(str(tmp_path)), text).tokens == [entry]
+
+
+def test_t10_the_vocabulary_is_the_same_twice_and_on_ten_times_the_text(tmp_path, corpus):
+    (tmp_path / "ten.txt").write_text((corpus.read_text() + "\n") * 10)
+    for name, source, threads in (("a", corpus, 1), ("b", corpus, 2), ("c", tmp_path / "ten.txt", 3)):
+        run(
+            "prepare_data",
+            "--input",
+            source,
+            "--output",
+            tmp_path / name,
+            "--vocab_size",
+            400,
+            "--num_process",
+            threads,
+        )
+    assert len({(tmp_path / name / "tokenizer.json").read_bytes() for name in "abc"}) == 1
+    assert model.vocab_size(model.load_tokenizer(str(tmp_path / "a"))) == 400
+
+
+def test_t10_the_sample_is_bounded_and_from_everywhere(monkeypatch):
+    monkeypatch.setattr(prepare_data, "_SAMPLE", 20_000)
+    lines = [f"{i:08d}" for i in range(10_000)]
+    sample = prepare_data.sample_lines(lines)
+    assert sample == prepare_data.sample_lines(lines[::-1] * 10) and 300 < len(sample) <= 500
+    assert {line[4] for line in sample} == set("0123456789")
+
+
+@pytest.mark.parametrize(
+    "name", ["enwiki.wikiextractor.txt", "kowiki.wikiextractor.txt.gz", "ja-soseki.txt.gz", "zh-hans-wiki.txt.gz"]
+)
+def test_real_texts_prepare_and_train(tmp_path, data, name):
+    run("prepare_data", "--input", data / "text" / name, "--output", tmp_path / "shards", "--vocab_size", 8192)
+    counts = samples.manifest(tmp_path / "shards")["counts"]
+    assert counts.get("unknown", 0) < 0.005 * counts["characters"]
+    run(*samples.pretraining(tmp_path / "shards", tmp_path / "run", batch=4), "--lr", 0.01, "--do_train")
+    log = records(tmp_path / "run")
+    assert log[-1]["gen_loss"] < log[0]["gen_loss"] and log[-1]["loss"] < log[0]["loss"] - 5
