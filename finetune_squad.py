@@ -675,7 +675,7 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
                 metrics = {"loss": float(losses) / steps, "lr": lr, "grad_norm": float(norm)}
                 run.log(step, "train", metrics | {"tokens_per_s": tokens / seconds}, left)
                 losses, tokens = torch.zeros_like(losses), 0
-    if stop:
+    if job.should_stop():
         say(f"stopped at step {step} of {last}; run the same command to go on")
         return False
     if job.rank == 0:

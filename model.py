@@ -358,7 +358,7 @@ class Optimizer:
         for p in self.parameters.values():  # so late in the count, stock AdamW's bias correction is exactly 1
             late = torch.tensor(1e9, device=p.device)
             self.adam.state[p] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-        self.loss_scale = torch.tensor(4096.0 if scale_loss else 1.0, device=p.device)  # multiply the loss by this
+        self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=p.device)  # multiply the loss by this
         self.good_steps = torch.tensor(0, device=p.device)  # in a row
         self.bad_steps = torch.tensor(0, device=p.device)  # in a row
 

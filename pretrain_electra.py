@@ -156,6 +156,11 @@ class Shards:
             "copy it again, or rerun prepare_data.py with --overwrite"
         )
 
+    def shuffled(self, places: range, seed: int) -> np.ndarray:
+        """The rows at these places in the endless stream of shuffled epochs."""
+        epochs, indices = np.divmod(np.arange(places.start, places.stop), self.rows)
+        return permute(indices, self.rows, epochs.astype(np.uint64) + np.uint64(seed << 32))
+
     def read(self, rows: np.ndarray, words: bool = False) -> np.ndarray:
         """Token ids [rows, length], or with `words` whether each token starts a word."""
         width = -(-self.length // 8) if words else self.length * self._dtype.itemsize
@@ -235,9 +240,8 @@ class Batch(NamedTuple):
 
 
 def load_batch(corpus: Corpus, shards: Shards, places: range, size: int, job: Job, seed: int) -> Batch:
-    """The masked rows at these places in the endless stream of shuffled epochs, filled up to `size` with padding."""
-    epochs, indices = np.divmod(np.arange(places.start, places.stop), shards.rows)
-    rows = permute(indices, shards.rows, epochs.astype(np.uint64) + np.uint64(seed << 32))
+    """The rows at these places in the shuffled stream, masked, and filled up to `size` with rows of padding."""
+    rows = shards.shuffled(places, seed)
     # Each place owns a stretch of one random stream, so its noise doesn't depend on which rank or pass it falls to.
     stream = np.random.PCG64(seed)
     stream.advance(places.start * 3 * corpus.length)

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
-_SERVER = multiprocessing.get_context("forkserver")
+_SERVER = multiprocessing.get_context("spawn" if os.environ.get("ELECTRA_TEST_GPU") else "forkserver")
 _SERVER.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.run", "tokenizers", "tqdm", "harness"])
 STARTED = []
 

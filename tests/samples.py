@@ -46,7 +46,7 @@ def write_squad(path, records):
 
 def pretraining(shards, output, steps=8, batch=8):
     flags = ["--data", shards, "--output_dir", output, "--model_name", "tiny", "--config_overrides", SHAPE]
-    flags += ["--num_train_steps", steps, "--warmup_steps", 2, "--log_interval", 1]
+    flags += ["--num_train_steps", steps, "--warmup_steps", 2, "--log_interval", 1, "--no_compile"]
     return ["pretrain_electra", *flags, *(["--global_batch_size", batch] if batch else [])]
 
 

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import model
+import pretrain_electra
 
 SPECIAL = model.SpecialIds(pad=2, cls=0, sep=1, mask=3)
 
@@ -160,17 +161,15 @@ def test_initialisation():
 
 
 def test_float16_loss_scale_halves_grows_and_is_saved():
-    import pretrain_electra
-
     args, layer = pretrain_electra.parse_args(["--data", "-", "--output_dir", "-"]), torch.nn.Linear(2, 2)
     optimizer, before = model.Optimizer(layer, args, scale_loss=True), layer.weight.detach().clone()
     (layer.weight.sum() * math.inf).backward()
     optimizer.step(0.1)
-    assert optimizer.loss_scale == 2048 and torch.equal(layer.weight, before)
+    assert optimizer.loss_scale == 512 and torch.equal(layer.weight, before)
     optimizer.good_steps += 1999
     (layer.weight.sum() * optimizer.loss_scale).backward()
-    assert optimizer.step(0.1) == 2 and optimizer.loss_scale == 4096
+    assert optimizer.step(0.1) == 2 and optimizer.loss_scale == 1024
     optimizer.loss_scale /= 8
     resumed = model.Optimizer(layer, args, scale_loss=True)
     resumed.load_state_dict(optimizer.state_dict())
-    assert resumed.loss_scale == 512 and resumed.good_steps == 2000
+    assert resumed.loss_scale == 128 and resumed.good_steps == 2000

@@ -5,11 +5,13 @@ import gzip
 import io
 import json
 import lzma
+import subprocess
+import sys
 import tarfile
 
 import pytest
 import samples
-from harness import refuse, run, snapshot
+from harness import ROOT, refuse, run, snapshot
 
 import prepare_data
 from model import UserError
@@ -146,11 +148,6 @@ def test_long_lines_lose_nothing(tmp_path, unit):
 
 
 def test_an_ascii_locale_changes_nothing(tmp_path):
-    import subprocess
-    import sys
-
-    from harness import ROOT
-
     (tmp_path / "a.txt").write_text("バス Müller")
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     flags = ["--input", tmp_path / "a.txt", "--output"]

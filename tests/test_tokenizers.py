@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 
+import numpy as np
 import pytest
 import samples
 from harness import records, refuse, run
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import model
 import prepare_data
+import pretrain_electra
 
 
 def encode(tokenizer, text):
@@ -95,12 +97,10 @@ def test_t4_a_missing_special_token_is_named_before_any_work(tmp_path, corpus):
 
 
 def test_t5_ids_past_16_bits(tmp_path):
-    import pretrain_electra
-
     (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, *(f"w{i}" for i in range(5, 70_000))]))
     prepare(tmp_path, "w69999 w65536 w5", "--tokenizer", tmp_path / "vocab.txt")
     shards = pretrain_electra.Shards({tmp_path / "shards": samples.manifest(tmp_path / "shards")}, "train")
-    assert shards.read(samples.np.array([0]))[0, :6].tolist() == [2, 69_999, 65_536, 5, 3, 0]
+    assert shards.read(np.array([0]))[0, :6].tolist() == [2, 69_999, 65_536, 5, 3, 0]
 
 
 @pytest.mark.parametrize("flagged_special", [True, False])

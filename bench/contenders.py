@@ -1,0 +1,217 @@
+"""What speed.py times: our real steps, and the same work on transformers. Each function returns one turn of work."""
+
+import ctypes
+import hashlib
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer, models
+
+import finetune_squad
+import model
+import pretrain_electra
+
+CUDA = torch.cuda.is_available()
+DEVICE = "cuda" if CUDA else "cpu"
+VOCAB, CLS, SEP, MASK = 30522, 2, 3, 4
+
+
+class Work(NamedTuple):
+    turn: Callable[[], Any]
+    rows: int
+    tokens: int
+    flops: float  # of the model's own matrix products, without padding or unused logits
+
+
+def _encoder_flops(config: model.Config, lengths: list[int]) -> float:
+    """Of a forward pass."""
+    h, e = config.hidden_size, config.embedding_size
+    weights = config.num_hidden_layers * (4 * h * h + 2 * h * config.intermediate_size) + e * h * (e != h)
+    return sum(2 * n * (weights + config.num_hidden_layers * 2 * n * h) for n in lengths)
+
+
+def _pretraining_work(turn: Callable[[], Any], size: str, rows: int, length: int) -> Work:
+    preset = model.PRESETS[size]
+    disc, gen = preset.config, preset.config.generator(preset.generator_units_scale)
+    heads = length * disc.hidden_size**2 + round(0.15 * length) * gen.embedding_size * (gen.hidden_size + VOCAB)
+    forward = _encoder_flops(disc, [length]) + _encoder_flops(gen, [length]) + 2 * heads
+    return Work(turn, rows, rows * length, 3 * rows * forward)
+
+
+def _keep_freed_memory() -> None:
+    """The allocator setting that our scripts make for themselves."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-4, 0)
+    libc.mallopt(-1, 2**31 - 1)
+
+
+def _autocast() -> torch.autocast:
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA)
+
+
+def matrix_products() -> Work:
+    n = 8192 if CUDA else 1024
+    x = torch.randn(n, n, device=DEVICE, dtype=torch.bfloat16 if CUDA else torch.float32)
+    out = torch.empty_like(x)
+    return Work(lambda: [torch.mm(x, x, out=out) for _ in range(20)], 0, 0, 20 * 2 * n**3)
+
+
+def write_random_shards(folder: Path, rows: int, length: int, shards: int = 1, vocab: int = VOCAB) -> None:
+    """Full rows of random tokens. Rows past a shard's first 1,024 are a hole in a sparse file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, vocab))]
+    text = Tokenizer(models.WordPiece({name: i for i, name in enumerate(names)})).to_str()
+    (folder / "tokenizer.json").write_text(text)
+    rng, entries = np.random.default_rng(0), []
+    for index in range(shards):
+        path = folder / f"train-{index:05d}.npy"
+        ids = rng.integers(5, vocab, (min(rows, 1024 if shards == 1 else 16), length), np.uint16)
+        ids[:, 0], ids[:, [length // 2, -1]] = CLS, SEP
+        array = np.lib.format.open_memmap(path, "w+", np.uint16, (rows, length))
+        array[: len(ids)] = ids
+        array.flush()
+        raw = np.memmap(path, mode="r")
+        ends = model.fingerprint([raw[:4096], raw[-4096:]])
+        entries.append({"file": path.name, "rows": rows, "bytes": len(raw), "ends": ends, "sha256": ends})
+    manifest = {"format_version": 1, "length": length, "dtype": "uint16", "train": entries, "valid": []}
+    manifest["special_ids"] = {"pad": 0, "cls": CLS, "sep": SEP, "mask": MASK}
+    manifest["tokenizer_sha256"] = hashlib.sha256(text.encode()).hexdigest()
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def our_pretraining(scratch: Path, size: str, rows: int, length: int, *flags: str) -> Work:
+    """pretrain_electra.py's own step: reading, masking, the stop vote, DDP and the update."""
+    write_random_shards(scratch, 1024, length)
+    args = pretrain_electra.parse_args(["--data", str(scratch), "--output_dir", "-", "--model_name", size, *flags])
+    corpus, job = pretrain_electra.Corpus(args), model.Job(args)
+    electra = pretrain_electra.build_model(args, corpus, {}).to(job.device)
+    optimizer = model.Optimizer(electra, args, job.dtype == torch.float16)
+    parameters = sum(p.numel() for p in electra.parameters())
+    if pretrain_electra.should_compile(job, parameters, rows * args.num_train_steps, length):
+        job.compile(electra)
+    ddp, micro = job.distribute(electra, lambda _: torch.zeros(())), job.micro_batch(rows, electra.config, length)
+    steps = iter(range(10**9))
+
+    def turn() -> None:
+        step = next(steps)
+        job.should_stop()
+        job.seed_dropout(step)
+        batch = pretrain_electra.training_batch(corpus, step, rows, micro, job)
+        pretrain_electra.train_step(ddp, optimizer, batch, micro, 1e-5, job)
+
+    return _pretraining_work(turn, size, rows, length)
+
+
+def their_pretraining(_: Path, size: str, rows: int, length: int, *options: str) -> Work:
+    """Plain: the two models as they come. "tuned": logits at the masked positions only. Batches cost them nothing."""
+    import transformers
+
+    if "allocator" in options:
+        _keep_freed_memory()
+    preset = model.PRESETS[size]
+    config = preset.config.generator(preset.generator_units_scale)
+    generator = transformers.ElectraForMaskedLM(transformers.ElectraConfig(**asdict(config)))
+    discriminator = transformers.ElectraForPreTraining(transformers.ElectraConfig(**asdict(preset.config)))
+    generator.electra.embeddings = discriminator.electra.embeddings
+    generator.generator_lm_head.weight = discriminator.electra.embeddings.word_embeddings.weight
+    both = torch.nn.ModuleList([generator, discriminator]).to(DEVICE).train()
+    optimizer = torch.optim.AdamW(both.parameters(), 1e-5, fused=True)
+    if "compiled" in options:  # in the same pieces as ours
+        layers = [*generator.electra.encoder.layer, *discriminator.electra.encoder.layer]
+        for module in [generator.electra, discriminator] if CUDA else layers:
+            module.compile(dynamic=False)
+    ids = torch.randint(5, VOCAB, (rows, length), device=DEVICE)
+    inputs = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+
+    def turn() -> None:
+        positions = torch.rand(rows, length, device=DEVICE).topk(round(0.15 * length)).indices
+        masked, targets = ids.scatter(1, positions, MASK), ids.gather(1, positions)
+        with _autocast():
+            if "tuned" in options:
+                states = generator.electra(masked, **inputs).last_hidden_state.take_along_dim(positions[..., None], 1)
+                logits = generator.generator_lm_head(generator.generator_predictions(states))
+                loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+            else:
+                out = generator(masked, **inputs, labels=torch.full_like(ids, -100).scatter(1, positions, targets))
+                loss, logits = out.loss, out.logits.detach()[torch.arange(rows, device=DEVICE)[:, None], positions]
+            samples = torch.multinomial(logits.detach().float().softmax(-1).flatten(0, 1), 1).view(rows, -1)
+            corrupted = ids.scatter(1, positions, samples)
+            loss = loss + 50 * discriminator(corrupted, **inputs, labels=(corrupted != ids).long()).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(both.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _pretraining_work(turn, size, rows, length)
+
+
+def _squad_batches(rows: int, grouped: bool) -> list[list[int]]:
+    """Two batches of lengths spread as SQuAD's are, with mean 161: at random, or grouped so that nothing is padded."""
+    spread = statistics.NormalDist(5.025, 0.34)
+    lengths = [min(384, round(np.exp(spread.inv_cdf((i + 0.5) / (2 * rows))))) for i in range(2 * rows)]
+    if grouped:
+        return [[round(statistics.mean(half))] * rows for half in (lengths[:rows], lengths[rows:])]
+    return [lengths[::2], lengths[1::2]]
+
+
+def _squad_work(turn: Callable[[], Any], size: str, batches: list[list[int]], training: bool) -> Work:
+    lengths = [n for batch in batches for n in batch]
+    return Work(
+        turn, len(lengths), sum(lengths), _encoder_flops(model.PRESETS[size].config, lengths) * (1 + 2 * training)
+    )
+
+
+def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
+    """With the linear head, as the peer has. Training takes random batches; prediction sorts, and also decodes."""
+    args = finetune_squad.parse_args(["--train_file", "-", "--output_dir", "-", "--layerwise_decay", "1"])
+    job, batches = model.Job(args), _squad_batches(rows, grouped=task == "predict")
+    reader = finetune_squad.Reader(model.PRESETS[size].config, "linear").to(job.device)
+    rng, windows = np.random.default_rng(0), []
+    for index, n in enumerate(n for batch in batches for n in batch):
+        ids, offsets = rng.integers(5, VOCAB, n - 1), np.arange(2 * (n - 15)).reshape(-1, 2)
+        windows.append(finetune_squad.Window(index, ids[:14], ids[14:], offsets, np.ones(n - 15, bool), 20, 22))
+    if task == "predict":
+        return _squad_work(lambda: finetune_squad.predict(reader, windows, SEP, job), size, batches, False)
+    optimizer = finetune_squad.make_optimizer(reader, args, job.dtype == torch.float16)
+    ddp, micro = job.distribute(reader, lambda _: torch.zeros(())), job.micro_batch(rows, reader.encoder.config, 384)
+
+    def turn() -> None:
+        for batch in (windows[:rows], windows[rows:]):
+            finetune_squad.train_step(ddp, optimizer, batch, micro, 1e-5, SEP, job)
+
+    return _squad_work(turn, size, batches, True)
+
+
+def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work:
+    import transformers
+
+    if "allocator" in options:
+        _keep_freed_memory()
+    config = transformers.ElectraConfig(**asdict(model.PRESETS[size].config))
+    reader = transformers.ElectraForQuestionAnswering(config).to(DEVICE).train(task == "train")
+    optimizer = torch.optim.AdamW(reader.parameters(), 1e-5, fused=True)
+    batches = _squad_batches(rows, "grouped" in options)
+    labels = {name: torch.full([rows], 20, device=DEVICE) for name in ("start_positions", "end_positions")}
+
+    def turn() -> None:
+        for lengths in batches:
+            real = torch.arange(max(lengths) if "grouped" in options else 384) < torch.tensor(lengths)[:, None]
+            ids, mask = torch.randint(5, VOCAB, real.shape).to(DEVICE), real.long().to(DEVICE)
+            with _autocast(), torch.inference_mode(task == "predict"):
+                out = reader(ids, attention_mask=mask, token_type_ids=mask, **(labels if task == "train" else {}))
+            if task == "predict":
+                out.start_logits.cpu(), out.end_logits.cpu()
+                continue
+            out.loss.backward()
+            torch.nn.utils.clip_grad_norm_(reader.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return _squad_work(turn, size, batches, task == "train")

@@ -1,0 +1,115 @@
+"""Times our steps beside the same work on transformers, and prints a table for each job.
+
+    python bench/speed.py [small] [base] [squad-train] [squad-predict]
+
+Each contender has a process of its own. They take turns, so that a machine whose speed drifts treats them alike,
+and each figure is the median turn. A first turn, which compiles, is not counted.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+import contenders  # noqa: E402
+from contenders import CUDA  # noqa: E402
+
+
+def _pretraining(*shape: Any, allocator: bool) -> dict[str, tuple[Any, ...]]:
+    peers = {"plain": (), "tuned": ("tuned",), "tuned, compiled": ("tuned", "compiled")}
+    if allocator:
+        peers |= {f"{name}, our allocator setting": (*options, "allocator") for name, options in peers.items()}
+    ours = {"ours": ("our_pretraining", *shape), "ours, --no_compile": ("our_pretraining", *shape, "--no_compile")}
+    return ours | {name: ("their_pretraining", *shape, *options) for name, options in peers.items()}
+
+
+def _squad(*shape: Any) -> dict[str, tuple[Any, ...]]:
+    peers: dict[str, tuple[str, ...]] = {"padded to 384": (), "grouped by length": ("grouped",)}
+    if not CUDA:
+        peers["grouped, our allocator setting"] = ("grouped", "allocator")
+    return {"ours": ("our_squad", *shape)} | {
+        name: ("their_squad", *shape, *options) for name, options in peers.items()
+    }
+
+
+JOBS = {
+    "small": _pretraining("small", 128 if CUDA else 16, 128, allocator=not CUDA),
+    "base": _pretraining("base", *((128, 128) if CUDA else (2, 512)), allocator=False),
+    "squad-train": _squad("small", 32 if CUDA else 16, "train"),
+    "squad-predict": _squad("small", 32, "predict"),
+}
+
+
+def _serve(pipe: Connection, function: str, *arguments: Any) -> None:
+    """Do a turn whenever asked, and answer with its seconds and the peak memory so far."""
+    sys.stdout = sys.stderr
+    with tempfile.TemporaryDirectory() as scratch:
+        work = getattr(contenders, function)(*([Path(scratch), *arguments] if arguments else []))
+        while repeats := pipe.recv():
+            if CUDA:
+                work.turn()  # takes back the memory that the last turn gave up
+                torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                work.turn()
+            if CUDA:
+                torch.cuda.synchronize()
+            seconds = (time.perf_counter() - began) / repeats
+            peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * resource.getrusage(0).ru_maxrss
+            torch.cuda.empty_cache()
+            pipe.send((seconds, peak, work[1:]))
+
+
+def compare(job: dict[str, tuple[Any, ...]], turns: int) -> None:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name, arguments in {**job, "matmul": ("matrix_products",)}.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=_serve, args=(theirs, *arguments)).start()
+        theirs.close()
+        pipes[name].send(1)  # all warm up and compile at once
+    results: dict[str, list[Any]] = {name: [] for name, pipe in pipes.items() if pipe.recv()}
+    for _ in range(turns):
+        for name, pipe in pipes.items():
+            pipe.send(10 if CUDA else 1)
+            results[name].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(0)
+
+    times = {name: [result[0] for result in results[name]] for name in results}
+    seconds = {name: statistics.median(times[name]) for name in times}
+    rate = results["matmul"][0][2][2] / seconds["matmul"]
+    print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
+    print("| | Seconds (range) | Rows/s | Tokens/s | Ours is faster by | Peak GB | Share of that rate |")
+    print("|---" * 7 + "|")
+    for name in job:
+        _, peak, (rows, tokens, flops) = results[name][-1]
+        speed, ours = tokens / seconds[name], results["ours"][-1][2][1] / seconds["ours"]
+        cells = [name, f"{seconds[name]:.3g} ({min(times[name]):.3g} to {max(times[name]):.3g})"]
+        cells += [f"{rows / seconds[name]:,.1f}", f"{speed:,.0f}", f"{ours / speed:.2f}", f"{peak / 1e9:.2f}"]
+        print("|", " | ".join(cells), f"| {flops / seconds[name] / rate:.0%} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--turns", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.jobs) - JOBS.keys():
+        parser.error(f"there is no job {min(unknown)}; choose from {', '.join(JOBS)}")
+    print(f"torch {torch.__version__},", torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} threads")
+    for name in args.jobs:
+        print(f"\n## {name}: {JOBS[name]['ours'][1:]}", flush=True)
+        compare(JOBS[name], args.turns)
+
+
+if __name__ == "__main__":
+    main()

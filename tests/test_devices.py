@@ -1,0 +1,158 @@
+"""What the GPU path relies on: checked on a CPU as far as that goes, and under the `gpu` mark on a GPU."""
+
+import math
+
+import pytest
+import samples
+import torch
+from harness import assert_same_weights, last_state, records, run
+from test_kernels import assert_same_with_gradients, naive_attention
+from test_pretraining import prepared
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import model
+import pretrain_electra
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU; run `make gpu`")]
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+def on_gpu(test):
+    return needs_gpu[0](needs_gpu[1](test))
+
+
+def column(folder, name="loss"):
+    return [record[name] for record in records(folder)]
+
+
+def test_the_step_traces_whole_and_never_recompiles(job_for, shards):
+    electra, corpus, job = prepared(job_for, shards, "--dtype", "bfloat16", "--disallow_correct")
+    counter = CompileCounterWithBackend("aot_eager")
+    electra.compile(backend=counter, fullgraph=True, dynamic=False)
+    ddp, optimizer = job.distribute(electra, None), model.Optimizer(electra, job.args)
+    for step in range(3):
+        batch = pretrain_electra.training_batch(corpus, step, 7, 3, job)
+        _, norm = pretrain_electra.train_step(ddp.train(), optimizer, batch, 3, 1e-3 * step, job)
+        assert norm.isfinite() and pretrain_electra.evaluate(electra, corpus, job, 3)["loss"] > 0
+    assert counter.frame_count == 1
+
+
+class Waits(TorchDispatchMode):
+    """Collects the operations that make a GPU's host wait: reading a value, or a shape that depends on values."""
+
+    def __init__(self):
+        super().__init__()
+        self.found, self.seen = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        by_mask = func is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        self.found += [func] * bool(by_mask if func is torch.ops.aten.index.Tensor else waits)
+        self.seen += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("flags", [[], ["--whole_word_mask", "--dtype", "float16"]])
+def test_a_step_never_waits_for_the_device(job_for, shards, flags):
+    electra, corpus, job = prepared(job_for, shards, *flags)
+    ddp, optimizer = job.distribute(electra, None), model.Optimizer(electra, job.args, scale_loss=bool(flags))
+    with Waits() as waits:
+        batch = pretrain_electra.training_batch(corpus, 0, 7, 3, job)
+        _, norm = pretrain_electra.train_step(ddp, optimizer, batch, 3, 1e-3, job)
+        assert waits.seen > 500 and not waits.found
+        norm.item(), batch.ids[batch.real]
+    assert len(waits.found) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_16_bits_stay_close_to_float32(tmp_path, command, device):
+    for dtype in ("float32", "bfloat16", "float16"):
+        output = run(*command(tmp_path / dtype, steps=12), "--dtype", dtype, *samples.NO_DROPOUT)
+        assert f"1 x {device}" in output and all(column(tmp_path / dtype, "grad_norm"))
+        assert column(tmp_path / dtype) == pytest.approx(column(tmp_path / "float32"), rel=0.02)
+    assert column(tmp_path / "bfloat16") != column(tmp_path / "float32")
+    assert last_state(tmp_path / "float16")["scaler"]["loss_scale"] == 1024
+
+
+def test_no_compiler_means_a_notice_and_eager_mode(tmp_path, shards, pretrained):
+    output = run(*samples.pretraining(shards, tmp_path), "--compile", env={"CXX": "/nowhere/g++"})
+    assert "found no C++ compiler" in output
+    assert_same_weights(tmp_path, pretrained)
+
+
+def test_r11_saved_under_compile_and_ddp_loads_with_neither(tmp_path, command):
+    no_code_generation = "import torch; torch.compile = lambda f, c=torch.compile, **_: c(f, backend='eager')"
+    prelude = no_code_generation + samples.signal_at_step(2)
+    assert "compiling" in run(*command(tmp_path / "a", steps=4), "--compile", ranks=2, prelude=prelude)
+    saved = last_state(tmp_path / "a")
+    assert "resuming from step 2" in run(*command(tmp_path / "a", steps=4), "--no_compile")
+    assert not any("module" in key or "_orig_mod" in key for key in [*saved["model"], *saved["optimizer"]])
+    assert all(saved[key].keys() == last_state(tmp_path / "a")[key].keys() for key in ("model", "optimizer"))
+
+
+def test_r11_resuming_fills_the_tensors_that_exist(job_for, shards, pretrained):
+    electra, _, job = prepared(job_for, shards)
+    optimizer, saved = model.Optimizer(electra, job.args), last_state(pretrained)
+    places = [x.data_ptr() for state in optimizer.adam.state.values() for x in state.values()]
+    optimizer.load_state_dict(saved)
+    assert places == [x.data_ptr() for state in optimizer.adam.state.values() for x in state.values()]
+    torch.testing.assert_close(optimizer.state_dict()["optimizer"], saved["optimizer"], atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_matches_eager_and_resumes(tmp_path, command, device):
+    flags = ["--dtype", "float32", *(samples.NO_DROPOUT if device == "cuda" else [])]  # a CPU has the same masks
+    run(*command(tmp_path / "eager"), *flags, "--no_compile")
+    assert "compiling" in run(*command(tmp_path / "compiled"), *flags, "--compile")
+    assert column(tmp_path / "compiled") == pytest.approx(column(tmp_path / "eager"), rel=1e-3)
+    for prelude in (samples.signal_at_step(3), ""):
+        run(*command(tmp_path / "resumed"), *flags, "--compile", prelude=prelude)
+    assert_same_weights(tmp_path / "resumed", tmp_path / "compiled", atol=1e-4 if device == "cuda" else 0)
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype, atol", [(torch.float32, 1e-4), (torch.float16, 1e-2), (torch.bfloat16, 5e-2)])
+@pytest.mark.parametrize("length", [128, 77])
+def test_gpu_attention_against_float64(job_for, shards, dtype, atol, length):
+    prepared(job_for, shards)  # chooses the attention kernels
+    qkv = torch.randn(3, length, 3 * 128, device="cuda", requires_grad=True)
+    real = (torch.arange(length) < torch.tensor([[length], [30], [5]])).cuda()
+    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        actual = model.attention(qkv, torch.where(real, 0.0, -10000.0)[:, None, None], 2, 0.0)
+    assert_same_with_gradients(actual, naive_attention(qkv, real, 2), qkv, atol)
+
+
+@on_gpu
+def test_gpu_attention_dropout_rate(job_for, shards):
+    prepared(job_for, shards)
+    qkv = torch.cat([torch.zeros(64, 128), torch.eye(64)], 1).repeat(512, 1, 1).cuda()  # the output is the weights
+    with torch.autocast("cuda", torch.bfloat16):
+        weights = model.attention(qkv, torch.zeros(512, 1, 1, 64, device="cuda"), 1, 0.1)
+    assert float((weights == 0).double().mean()) == pytest.approx(0.1, abs=0.003)
+
+
+@on_gpu
+def test_gpu_masks_and_samples_are_the_cpus():
+    ids, noise, special = torch.randint(20, (64, 128)), torch.rand(64, 2, 128), model.SpecialIds(0, 1, 2, 3)
+    for starts in ([], [torch.rand(64, 128) < 0.7]):
+        on_cpu = model.mask_tokens(ids, noise, special, 0.15, 0.85, *starts)
+        on_device = model.mask_tokens(ids.cuda(), noise.cuda(), special, 0.15, 0.85, *(x.cuda() for x in starts))
+        assert torch.equal(on_device[0].cpu(), on_cpu[0]) and torch.equal(on_device[2].cpu(), on_cpu[2])
+    logits = torch.nn.functional.pad(3 * torch.randn(64, 19, 1000), (0, 24), value=-math.inf)
+    targets, uniforms = torch.randint(1000, (64, 19)), torch.rand(64, 19)
+    losses, samples_, _ = model.loss_and_sample(logits.cuda(), targets.cuda(), uniforms.cuda())
+    probs = logits.double().softmax(-1)
+    torch.testing.assert_close(losses.cpu(), -probs.gather(-1, targets[..., None])[..., 0].log().float())
+    assert (samples_.cpu() == (probs.cumsum(-1) <= uniforms[..., None]).sum(-1)).double().mean() > 0.995
+
+
+@on_gpu
+def test_gpu_defaults_start_nccl_and_resume(tmp_path, command):
+    ranks = min(2, torch.cuda.device_count())
+    flags = ["--compile"] if command("")[0] == "pretrain_electra" else []  # the default, which samples.py turns off
+    assert f"{ranks} x cuda" in run(*command(tmp_path / "a"), *flags, ranks=ranks)
+    for prelude in (samples.signal_at_step(3), ""):
+        run(*command(tmp_path / "b"), *flags, ranks=ranks, prelude=prelude)
+    assert column(tmp_path / "b") == pytest.approx(column(tmp_path / "a"), rel=1e-2)
