@@ -6,7 +6,7 @@ python extract_backbone.py run/checkpoint-0050000.pt --output generator --part g
 
 from pathlib import Path
 
-from model import Parser, UserError, clean_exit, load_model, save_model, say
+from model import Parser, UserError, clean_exit, list_checkpoints, load_model, save_model, say
 
 
 @clean_exit()
@@ -22,6 +22,8 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"{args.source} does not exist; give pretrain_electra.py's --output_dir or a checkpoint in it")
     if (Path(args.source) / "config.json").exists():
         raise UserError(f"{args.source} is a model folder already; use it as it is, or give a run or a checkpoint")
+    if list_checkpoints(args.output):
+        raise UserError(f"{args.output} is a run; give --output a folder of its own, such as {args.output}/backbone")
     saved = load_model(args.source, args.part)
 
     if (args.output / "config.json").exists() and not args.overwrite:

@@ -70,6 +70,8 @@ _CPU_PASS_TOKENS = 1024  # on a CPU, small passes of like lengths cost less than
 # The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
 _RECIPE = ["qa_head", "epochs", "num_train_steps", "warmup_ratio", "lr", "layerwise_decay", "untunable_depth", "wd"]
 _RECIPE += ["adam_betas", "adam_epsilon", "max_grad_norm", "max_seq_length", "doc_stride", "max_query_length", "seed"]
+_RECIPE += ["hidden_dropout_prob", "attention_dropout_prob", "backbone_path", "param_checkpoint"]
+_WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -94,8 +96,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--untunable_depth", number(int, "[-1, inf)"), 0, "freeze the embeddings and this many layers")
     flag("--max_seq_length --max_seq_len", number(int, "[8, inf)"), None, "default: the model's trained length, or 512")
     flag("--doc_stride", COUNT, None, "step between windows (default: 128, or half a window if that is less)")
-    flag("--max_query_length", COUNT, 64, "tokens kept of a question, and never more than half a row")
-    flag("--max_answer_length", COUNT, 30, "most tokens in an answer")
+    flag("--max_query_length", COUNT, None, "tokens kept of a question, at most half a row (default: 64)")
+    flag("--max_answer_length", COUNT, None, "most tokens in an answer (default: 30)")
     flag("--start_top_n", COUNT, 20, "starts tried per window")
     flag("--end_top_n", COUNT, 20, "ends tried per start")
     flag("--n_best_size", WHOLE, 20, "answers per question in nbest_predictions.json")
@@ -108,25 +110,25 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     both = not (args.do_train or args.do_eval or args.score)
     if args.data_dir:
-        args.version = args.version or "1.1"
-        args.dev_file = args.dev_file or args.data_dir / f"dev-v{args.version}.json"
+        args.dev_file = args.dev_file or args.data_dir / f"dev-v{args.version or '1.1'}.json"
         if args.do_train or (both and not args.param_checkpoint):
-            args.train_file = args.train_file or args.data_dir / f"train-v{args.version}.json"
-    args.do_train, args.do_eval = args.do_train or (both and args.train_file), args.do_eval or (both and args.dev_file)
-    problems = {
-        "training needs --train_file or --data_dir": args.do_train and not args.train_file,
-        "scoring needs --dev_file or --data_dir": (args.do_eval or args.score or args.all_evaluate)
-        and not args.dev_file,
-        "--question and --context go together": (args.question is None) != (args.context is None),
-        "give --backbone_path or --param_checkpoint, not both": args.backbone_path and args.param_checkpoint,
-        "give --output_dir, for the results": (args.do_train or args.predict_file or args.all_evaluate)
-        and not args.output_dir,
-        "nothing to do: give --train_file, --dev_file, --data_dir, --predict_file or --question": not (
-            args.do_train or args.do_eval or args.score or args.predict_file or args.question is not None
-        ),
-    }
-    for problem in filter(problems.get, problems):
-        parser.error(problem)
+            args.train_file = args.train_file or args.data_dir / f"train-v{args.version or '1.1'}.json"
+    args.do_train = bool(args.do_train or (both and args.train_file))
+    args.do_eval = bool(args.do_eval or args.all_evaluate or (both and args.dev_file))
+    if not (args.do_train or args.do_eval or args.score or args.predict_file or args.question is not None):
+        parser.error("nothing to do: give --train_file, --dev_file, --data_dir, --predict_file or --question")
+    if args.do_train and not args.train_file:
+        parser.error("training needs --train_file or --data_dir")
+    if (args.do_eval or args.score) and not args.dev_file:
+        parser.error("scoring needs --dev_file or --data_dir")
+    if (args.do_train or args.predict_file or args.all_evaluate) and not args.output_dir:
+        parser.error("give --output_dir, for the results")
+    if args.all_evaluate and not (args.do_train or list_checkpoints(args.output_dir)):
+        parser.error(f"--all_evaluate finds no checkpoints in {args.output_dir}; give a fine-tuning run's folder")
+    if (args.question is None) != (args.context is None):
+        parser.error("--question and --context go together")
+    if args.backbone_path and args.param_checkpoint:
+        parser.error("give --backbone_path or --param_checkpoint, not both")
     if args.overwrite_cache:
         say("note: --overwrite_cache has no effect, since nothing is cached")
     return args
@@ -195,6 +197,7 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
     answers = record.get("answers")
     if answers is None:
         return None, None
+    texts: list[Any]
     try:
         if isinstance(answers, dict):  # the datasets library's columns, or one answer
             texts, starts = (x if isinstance(x, list) else [x] for x in (answers["text"], answers.get("answer_start")))
@@ -207,7 +210,8 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
             ]
             texts, starts = [item["text"] for item in items], [item.get("answer_start") for item in items]
         start = int(float(starts[0])) if starts and starts[0] not in (None, "") else None
-        return [_whole_characters(text) for text in texts if text != ""], start
+        texts = [_whole_characters(text) for text in texts if text != ""]
+        return texts or [""] * (record.get("is_impossible") is False), start  # an empty answer, which is rejected later
     except (LookupError, TypeError, ValueError, OverflowError):
         raise UserError(
             f'{where} has a field \'answers\' that can\'t be read; write it as [{{"text": "...", "answer_start": 0}}]'
@@ -236,10 +240,11 @@ def read_questions(path: Path, labelled: bool) -> list[Question]:
 
 def find_answer(context: str, answer: str, start: int | None) -> int | None:
     """Where the answer is: at `start`, or else at its nearest occurrence. None if the passage doesn't hold it."""
-    if start is not None and start >= 0 and context.startswith(answer, start):
+    if start is not None and start >= 0 and context[start : start + len(answer)].lower() == answer.lower():
         return start
-    for flags in (re.NOFLAG, re.IGNORECASE):
-        if places := [match.start() for match in re.finditer(f"(?={re.escape(answer)})", context, flags)]:
+    exact = re.escape(answer)
+    for pattern in [rf"\b{exact}\b"] * (start is None) + [exact, f"(?i:{exact})"]:
+        if places := [match.start() for match in re.finditer(f"(?={pattern})", context)]:
             return min(places, key=lambda place: abs(place - (start or 0)))
     return None
 
@@ -298,20 +303,33 @@ def make_windows(
             windows.append(Window(index, prefix, ids[part], offsets[part], owner[part] == begin, start, end))
             found |= start > 0
         fates[fate].append(question.id)
+        fates["to a cut question"] += [question.id] * (len(query) < len(tokens[question.text][0]))
         fates["in no window"] += [question.id] * (bool(span) and not found)
         fates["over --max_answer_length"] += [question.id] * (len(span) > args.max_answer_length)
     return windows, fates
 
 
-_FATES = ("good", "repaired", "rejected", "unanswerable", "unlabelled", "in no window", "over --max_answer_length")
+_FATES = (
+    "good",
+    "repaired",
+    "rejected",
+    "unanswerable",
+    "unlabelled",
+    "in no window",
+    "over --max_answer_length",
+    "to a cut question",
+)
 
 
 def _offsets(text: str, encoding: Any) -> np.ndarray:
     """Each token's characters. Marks that the normaliser merged or stripped go back to the token before them."""
     offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
-    for match in re.finditer(r"[^\x00-\u02ff\u3400-\u9fff]", text):  # those ranges hold no marks
-        if unicodedata.category(match[0])[0] == "M" or "\u1160" <= match[0] <= "\u11ff":  # or the rest of a syllable
-            offsets[(offsets[:, 1] == match.start()) & (match.start() not in offsets[:, 0]), 1] += 1
+    if not text.isascii():
+        for offset, following in zip(offsets, [*offsets[1:, 0], len(text)], strict=False):
+            for c in text[offset[1] : following]:
+                if unicodedata.category(c)[0] != "M" and not "\u1160" <= c <= "\u11ff":  # the rest of a Hangul syllable
+                    break
+                offset[1] += 1
     return offsets
 
 
@@ -322,7 +340,9 @@ def _answer_tokens(question: Question, offsets: np.ndarray) -> tuple[str, range]
     answer = question.answers[0].strip()
     given = None if question.start is None else question.start + question.answers[0].index(answer)
     start = find_answer(question.context, answer, given) if answer else None
-    covering = [] if start is None else np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(answer)))
+    if start is None:
+        return "rejected", range(0)
+    covering = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(answer)))
     if not len(covering):
         return "rejected", range(0)
     return "good" if start == given else "repaired", range(covering[0], covering[-1] + 1)
@@ -584,7 +604,7 @@ def score(questions: list[Question], texts: dict[str, str]) -> dict[str, float]:
     scores = question_scores(questions, texts)
     answerable = np.array([bool(question.answers) for question in questions])
     groups = {"": answerable | True} | ({} if answerable.all() else {"HasAns_": answerable, "NoAns_": ~answerable})
-    results = {}
+    results: dict[str, float] = {}
     for prefix, members in groups.items():
         if members.any():
             results |= {prefix + name: float(values[members].mean()) for name, values in scores.items()}
@@ -641,6 +661,7 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
     step = run.resume(model, optimizer)
     stream = _shuffled(windows, args.seed, step * global_batch)
     info = {"trained_length": args.max_seq_length, "qa_head": args.qa_head}
+    info |= {name: getattr(args, name) for name in _WINDOW_DEFAULTS}
     if args.version == "2.0":
         info["null_threshold"] = 0.0
     contents = {
@@ -688,32 +709,34 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
 
 
 def _load_start(args: argparse.Namespace) -> SavedModel:
-    """The model that the command names. Without training, that is the output folder's own unless another is given."""
+    """The model that the command names, or the output folder's own: to resume, or if the named one can't answer."""
+    if args.do_train and list_checkpoints(args.output_dir):
+        return load_model(str(args.output_dir))
     source = args.param_checkpoint or args.backbone_path
-    if not (args.do_train or args.param_checkpoint) and args.output_dir and (args.output_dir / "model").exists():
-        source = str(args.output_dir)
-    elif not source and (args.model_name or "").startswith("google_electra_"):
+    has_own = not args.do_train and args.output_dir and (args.output_dir / "model").exists()
+    if not source and not has_own and (args.model_name or "").startswith("google_electra_"):
         source = f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator"
-    if not source:
+    if source:
+        saved = load_model(str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source)
+        if args.param_checkpoint or not has_own or any(name.startswith("head.") for name in saved.weights):
+            return saved
+    if not has_own:
         raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
-    return load_model(str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source)
+    return load_model(str(args.output_dir / "model"))
 
 
 def _fill_defaults(args: argparse.Namespace, saved: SavedModel, labelled: list[Question]) -> None:
     """Settle the flags that depend on the model or the data."""
+
+    def size(config: Config) -> float:
+        return math.log(config.num_hidden_layers * config.hidden_size**2)
+
     config = saved.config
-
-    def distance(name: str) -> float:
-        preset = PRESETS[name].config
-        return abs(
-            math.log(
-                preset.hidden_size**2 * preset.num_hidden_layers / config.hidden_size**2 / config.num_hidden_layers
-            )
-        )
-
-    preset = PRESETS[args.model_name or min(PRESETS, key=distance)]
+    preset = PRESETS[args.model_name or min(PRESETS, key=lambda name: abs(size(PRESETS[name].config) - size(config)))]
     args.lr, args.layerwise_decay = args.lr or preset.squad_lr, args.layerwise_decay or preset.squad_layerwise_decay
     args.qa_head = args.qa_head or ("linear" if "head.qa_outputs.bias" in saved.weights else "paper")
+    for name, default in _WINDOW_DEFAULTS.items():
+        setattr(args, name, getattr(args, name) or saved.info.get(name, default))
     trained = saved.info.get("trained_length", min(512, config.max_position_embeddings))
     args.max_seq_length = args.max_seq_length or max(8, trained)
     if args.max_seq_length > config.max_position_embeddings:
@@ -725,7 +748,10 @@ def _fill_defaults(args: argparse.Namespace, saved: SavedModel, labelled: list[Q
     if config.type_vocab_size < 2:
         raise UserError(f"{saved.source} has one token type, and a question with its passage needs two; use another")
     may_abstain = args.null_threshold is not None or ("null_threshold" in saved.info and not args.do_train)
-    args.version = args.version or ("2.0" if may_abstain or not all(q.answers for q in labelled) else "1.1")
+    unanswerable = not all(question.answers for question in labelled)
+    args.version = args.version or ("2.0" if may_abstain or unanswerable else "1.1")
+    if args.version == "1.1" and unanswerable:
+        say("warning: some questions have no answer, and with --version 1.1 the model always gives one")
 
 
 def _threshold(saved: SavedModel, args: argparse.Namespace) -> float:
@@ -756,32 +782,32 @@ def _answer_file(
     return score(questions, texts) | (best_thresholds(questions, predictions) if searchable else {})
 
 
-def _evaluate(
-    saved: SavedModel, questions: list[Question], windows: list[Window], job: Job, run: Run | None
-) -> SavedModel:
-    """Score the dev set. A model that this command has trained gets the best threshold, and is returned with it."""
+def _evaluate(saved: SavedModel, questions: list[Question], windows: list[Window], job: Job) -> dict[str, float]:
+    """Score the dev set. The output folder's own model keeps the best threshold of its first scoring."""
     args = job.args
     results = _answer_file(saved, questions, windows, job, "")
     say(json.dumps(results))
-    if args.output_dir and job.rank == 0:
-        write_json(args.output_dir / "results.json", results)
-    if run:
-        run.log(run.saved_step, "valid", results)
+    if not args.output_dir:
+        return results
+    metric = ("best_" if "best_f1" in results else "") + ("char_f1" if "char_f1" in results else "f1")
     if args.all_evaluate:
         each = {}
         for file in list_checkpoints(args.output_dir):
             each[file.name] = _answer_file(load_model(str(file)), questions, windows, job, None)
             say(f"{file.name}: {json.dumps(each[file.name])}")
-        best = max(each, key=lambda name: each[name].get("best_f1", each[name]["f1"]), default=None)
+        best = max(each, key=lambda name: each[name][metric])
         say(f"best checkpoint: {best}")
         if job.rank == 0:
             write_json(args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
-    if run and "best_f1_thresh" in results:
-        threshold = results.get("best_char_f1_thresh", results["best_f1_thresh"])
-        saved = replace(saved, info=saved.info | {"null_threshold": threshold})
+    own = args.output_dir / "model"
+    if "best_f1" in results and Path(saved.source).resolve() == own.resolve() and not saved.info.get("null_threshold"):
+        saved.info["null_threshold"] = results[f"{metric}_thresh"]
+        say(f"saving the no-answer threshold {saved.info['null_threshold']:.4f} with {own}")
         if job.rank == 0:
-            save_model(run.folder / "model", saved)
-    return saved
+            save_model(own, saved)
+    if job.rank == 0:
+        write_json(args.output_dir / "results.json", results)
+    return results
 
 
 def _score_file(path: Path, questions: list[Question]) -> None:
@@ -810,8 +836,7 @@ def main(argv: list[str] | None = None) -> None:
 
     if training:
         rows = (np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
-        settings = {"script": "finetune_squad", "initial weights": saved.fingerprint()}
-        settings |= {name: getattr(args, name) for name in _RECIPE} | asdict(with_dropout(saved.config, args))
+        settings: dict[str, Any] = {"script": "finetune_squad"} | {name: getattr(args, name) for name in _RECIPE}
         settings |= {"data": fingerprint(rows), "global_batch_size": job.global_batch(32)}
         model = _build_reader(saved, args, job, training=True)
         run = Run(args.output_dir, settings, args)
@@ -825,7 +850,10 @@ def main(argv: list[str] | None = None) -> None:
         del model
         saved = load_model(str(args.output_dir / "model"))
     if dev:
-        saved = _evaluate(saved, dev, dev_windows, job, run)
+        say(f"scoring {saved.source} as SQuAD {args.version}")
+        results = _evaluate(saved, dev, dev_windows, job)
+        if run:
+            run.log(run.saved_step, "valid", results)
     if run:
         run.finish()
     if test:

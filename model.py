@@ -361,6 +361,7 @@ class Optimizer:
         self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=p.device)  # multiply the loss by this
         self.good_steps = torch.tensor(0, device=p.device)  # in a row
         self.bad_steps = torch.tensor(0, device=p.device)  # in a row
+        self._skipped = torch.tensor(0, device=p.device)  # since the last check
 
     def step(self, lr: float) -> Tensor:
         """Update the weights, clear the gradients and return their norm before clipping."""
@@ -375,6 +376,7 @@ class Optimizer:
         self.adam.step()
         self.adam.zero_grad()
         self.good_steps, self.bad_steps = (self.good_steps + 1) * good, (self.bad_steps + 1) * ~good
+        self._skipped += ~good
         if self.scale_loss:
             self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % 2000 == 0), 0.5)
         return norm
@@ -386,11 +388,14 @@ class Optimizer:
                 f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
                 "steps changed nothing; try --dtype float32, or a new run with a lower --lr"
             )
+        if skipped := int(self._skipped):
+            say(f"warning: skipped {skipped} of the steps up to {step}, whose gradient was not finite")
+            self._skipped.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         moments = {name: dict(self.adam.state[p]) for name, p in self.parameters.items()}
-        scaler = {"loss_scale": self.loss_scale, "good_steps": self.good_steps, "bad_steps": self.bad_steps}
-        return {"optimizer": moments, "scaler": scaler}
+        scaler = {"good_steps": self.good_steps, "bad_steps": self.bad_steps}
+        return {"optimizer": moments, "scaler": scaler | ({"loss_scale": self.loss_scale} if self.scale_loss else {})}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, p in self.parameters.items():
@@ -398,7 +403,7 @@ class Optimizer:
                 moment.copy_(state["optimizer"][name][key])
         self.good_steps.copy_(state["scaler"]["good_steps"])
         self.bad_steps.copy_(state["scaler"]["bad_steps"])
-        if self.scale_loss:
+        if self.scale_loss and "loss_scale" in state["scaler"]:
             self.loss_scale.copy_(state["scaler"]["loss_scale"])
 
 
@@ -708,7 +713,7 @@ def to_transformers(weights: dict[str, Tensor], config: Config) -> dict[str, Ten
 
 @dataclass
 class SavedModel:
-    """One network as it is kept on disk. `info` may hold trained_length, qa_head and null_threshold."""
+    """One network as it is kept on disk. `info` holds its trained length and, once fine-tuned, how it answers."""
 
     config: Config
     weights: dict[str, Tensor]
@@ -747,7 +752,7 @@ def load_model(source: str, part: str | None = None) -> SavedModel:
     else:
         file = newest_checkpoint(path) if path.is_dir() else path
         if file is None:
-            raise UserError(f"{source} holds no config.json and no sound checkpoint; give a model folder or a run")
+            raise UserError(f"{source} holds no config.json and no checkpoint; give a model folder or a run")
         state = read_checkpoint(file, verify=file == path)
         part = part or next(iter(state["configs"]))
         if part not in state["configs"]:
@@ -816,10 +821,13 @@ def save_model(folder: Path, saved: SavedModel) -> None:
 # ---- Checkpoints and the run folder ----------------------------------------------------------------------------------
 
 
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.partition("-")[2])
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """In the order of their steps."""
-    files = (file for file in folder.glob("checkpoint-*.pt") if re.fullmatch(r"checkpoint-\d+", file.stem))
-    return sorted(files, key=lambda file: int(file.stem.partition("-")[2]))
+    return sorted((file for file in folder.glob("*") if re.fullmatch(r"checkpoint-\d+\.pt", file.name)), key=_step_of)
 
 
 def _is_sound(path: Path) -> bool:
@@ -838,13 +846,15 @@ def _is_sound(path: Path) -> bool:
     return True
 
 
-def newest_checkpoint(folder: Path, set_aside: bool = False) -> Path | None:
-    """The newest checkpoint that is sound. With `set_aside`, the damaged ones that are newer get another name."""
-    for file in reversed(list_checkpoints(folder)):
+def newest_checkpoint(folder: Path) -> Path | None:
+    """The newest checkpoint that is sound, or None if the folder has no checkpoints."""
+    files = list_checkpoints(folder)
+    for file in reversed(files):
         if _is_sound(file):
             return file
-        kept = file.rename(file.with_name(f"{file.name}.{time.time_ns()}.damaged")) if set_aside else file
-        say(f"warning: {file} is damaged, so the checkpoint before it is used, if any; it is kept as {kept.name}")
+        say(f"warning: {file} is damaged, so it is passed over")
+    if files:  # which may as well be the file system's fault, so starting afresh is for the user to decide
+        raise UserError(f"no checkpoint in {folder} can be read; restore one, or move them away to start from step 0")
     return None
 
 
@@ -867,18 +877,19 @@ class Run:
     def __init__(self, folder: Path, settings: dict[str, Any], args: argparse.Namespace) -> None:
         self.folder, self.settings, self._keep = folder, settings, args.max_saved_ckpt
         self._writer = dist.get_rank() == 0
-        found: list[Path | None] = [None]
+        found: list[Any] = [None, None]
         if self._writer:
-            self._lock = lock_folder(folder)
-            if _finished_at(folder) and not list_checkpoints(folder):
-                raise UserError(f"{folder} holds a finished run without its checkpoints; choose another --output_dir")
-            found = [newest_checkpoint(folder, set_aside=True)]
+            self._lock, mark = lock_folder(folder), folder / "FINISHED"
+            found = [newest_checkpoint(folder), mark.read_text().strip() if mark.exists() else None]
         dist.broadcast_object_list(found, device=torch.device("cpu"))
-        self._state = read_checkpoint(found[0], verify=False) if found[0] else {}
-        self.saved_step: int = self._state.get("step", 0)
-        self.finished = found[0] is not None and _finished_at(folder) == str(self.saved_step)
-        if self._state:
-            saved = self._state["settings"]
+        file, finished_at = found
+        if finished_at and not file:
+            raise UserError(f"{folder} holds a finished run without its checkpoints; choose another --output_dir")
+        self.state = read_checkpoint(file, verify=False) if file else {}  # until resume() has used it
+        self.saved_step: int = self.state.get("step", 0)
+        self.finished = finished_at == str(self.saved_step)
+        if self.state:
+            saved = self.state["settings"]
             for key, value in settings.items():
                 derived = key == "global_batch_size" and not args.global_batch_size  # then the saved one wins
                 if saved.get(key) != value and not derived:
@@ -890,13 +901,16 @@ class Run:
 
     def resume(self, model: nn.Module, optimizer: Optimizer) -> int:
         """Restore the checkpoint, if any, forget the log lines that will be written again, and return the step."""
-        if state := self._state:
+        if state := self.state:
             model.load_state_dict(state["model"])
             optimizer.load_state_dict(state)
-            self._state = {}
+            self.state = {}
             say(f"resuming from step {self.saved_step}")
         if self._writer:
             (self.folder / "FINISHED").unlink(missing_ok=True)
+            for file in list_checkpoints(self.folder):
+                if _step_of(file) > self.saved_step:
+                    say(f"set aside as {file.rename(f'{file}.{time.time_ns()}.damaged')}")
             for partial in self.folder.glob(".*.partial"):
                 partial.unlink()
             log, kept = self.folder / "metrics.jsonl", []
@@ -927,15 +941,12 @@ class Run:
                 torch.save(state | {"model": dict(model.state_dict())} | optimizer.state_dict(), file)
             for old in list_checkpoints(self.folder)[: -self._keep]:
                 old.unlink()
+        dist.all_reduce(torch.zeros(1))  # a rank that left early could get the writer killed
         self.saved_step = step
 
     def finish(self) -> None:
         if self._writer:
             write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
-
-
-def _finished_at(folder: Path) -> str | None:
-    return (folder / "FINISHED").read_text().strip() if (folder / "FINISHED").exists() else None
 
 
 # ---- Command lines and processes -------------------------------------------------------------------------------------
@@ -1039,7 +1050,7 @@ def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) 
     flag("--save_interval", COUNT, save_interval, "steps between checkpoints")
     flag("--max_saved_ckpt", COUNT, 5, "checkpoints to keep")
     flag("--max_minutes", POSITIVE, None, "save and stop after this long; the same command goes on")
-    flag("--timeout", POSITIVE, 600, "seconds to wait for another rank")
+    flag("--timeout", POSITIVE, 1800, "seconds to wait for another rank")
     flag("--dtype", ["auto", "float32", "bfloat16", "float16"], "auto", "auto: float32 on a CPU, 16 bits on a GPU")
     flag("--compile", bool, None, "use torch.compile (default: only in pre-training, where it pays)")
     parser.add_argument("--no_compile", dest="compile", action="store_false", default=None, help="run eagerly")
@@ -1076,8 +1087,6 @@ class Job:
         local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.device = _choose_device(args.gpus, local_world)
         cuda = self.device.type == "cuda"
-        half = "bfloat16" if cuda and torch.cuda.get_device_capability(self.device)[0] >= 8 else "float16"
-        self.dtype = getattr(torch, args.dtype if args.dtype != "auto" else half if cuda else "float32")
         if args.comm_backend:
             say(f"note: --comm_backend {args.comm_backend} has no effect; this job uses {'NCCL' if cuda else 'gloo'}")
         if cuda:
@@ -1090,6 +1099,13 @@ class Job:
         store = _rendezvous(timeout, one_node=local_world == self.world)
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, timeout=timeout)
+        automatic, self._memory = "float32", 0
+        if cuda:  # all ranks go by the least of their GPUs, or they would scale losses and count passes differently
+            card = torch.cuda.get_device_properties(self.device)
+            least = torch.tensor([card.major, card.total_memory])
+            dist.all_reduce(least, dist.ReduceOp.MIN)
+            automatic, self._memory = "bfloat16" if least[0] >= 8 else "float16", int(least[1])
+        self.dtype = getattr(torch, automatic if args.dtype == "auto" else args.dtype)
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -1119,8 +1135,7 @@ class Job:
         """Rows per forward pass: --batch_size, else this rank's share in equal parts that should fit its device."""
         share, tokens = math.ceil(global_batch / self.world), 2048
         if self.device.type == "cuda":  # about 60 bytes per token, layer and unit are live, and the rest is headroom
-            memory = torch.cuda.get_device_properties(self.device).total_memory
-            tokens = memory // (160 * config.num_hidden_layers * config.hidden_size + 4 * config.vocab_size)
+            tokens = self._memory // (160 * config.num_hidden_layers * config.hidden_size + 4 * config.vocab_size)
         passes = self.args.num_accumulated or math.ceil(share / max(1, tokens // length))
         return min(share, self.args.batch_size or math.ceil(share / passes))
 
@@ -1141,6 +1156,7 @@ class Job:
         if not shutil.which(os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")):
             return say("note: found no C++ compiler, so the model runs eagerly; install g++ for faster steps")
         say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
+        torch._dynamo.config.optimize_ddp = cuda and self.world > 1  # cuts the graph so that exchange overlaps it
         for module in [model] if cuda else [m for m in model.modules() if isinstance(m, Layer)]:
             module.compile(dynamic=dynamic, options={"fallback_random": not cuda})  # on a CPU, eager's dropout masks
 
@@ -1149,7 +1165,7 @@ class Job:
     ) -> nn.parallel.DistributedDataParallel:
         """Wrap the model in DDP. `rehearse` returns the loss of any batch."""
         ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        if self.world > 2:
+        if self.world > 2 and self.device.type == "cpu":
             # DDP lays out its buckets anew after one backward pass, and with three or more ranks the layout decides
             # the order of additions. Getting that over with gives a resumed step the bits of an undisturbed one.
             with self.autocast():
@@ -1232,9 +1248,16 @@ def clean_exit() -> Iterator[None]:
         message = str(error)
         lost_rank = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in message.lower())
         if lost_rank:
-            message = f"another rank failed, or was silent past --timeout; run the command again to resume ({message})"
+            message = (
+                f"another rank failed, or was silent past --timeout ({message}). Run the command again to resume; "
+                "if the ranks never connected, check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with NCCL_DEBUG=INFO"
+            )
         elif isinstance(error, OSError):
             message = f"{error.filename or 'a file'}: {error.strerror or error}; check the path, rights and free space"
+        elif isinstance(error, torch.OutOfMemoryError):
+            message = f"the model does not fit the GPU; free the GPU, or choose a smaller model ({message})"
+        elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            message = f"torch.compile failed; pass --no_compile to run without it ({message})"
         elif isinstance(error, RuntimeError):
             raise
         if lost_rank or os.environ.get("LOCAL_RANK", "0") != "0":

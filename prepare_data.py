@@ -65,6 +65,7 @@ _MAX_NESTING = 8  # archives and compressed files inside one another
 _PIECE = 2**14  # longer lines are cut at a space, since the tokenizer needs about 120 bytes per character
 _CHUNK = 2**19  # characters handed to the tokenizer's threads at a time
 _SAMPLE = 2**25  # most characters that a vocabulary is trained on
+_DOCUMENT_TOKENS = 2**18  # a longer document counts as several, so that holding one out stays a small share
 _SHARD_TOKENS = 2**26
 
 
@@ -112,15 +113,20 @@ _REFUSED = {
 }
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_JSON_START = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*"[^"]*"\s*:)')
 _SURROGATE = re.compile("[\ud800-\udfff]")
-codecs.register_error("nanoelectra", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+_UNDECODABLE = "\udcff"  # stands in for bad bytes, so that the error can name their line
+codecs.register_error("nanoelectra", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
 
 
 def find_files(paths: list[str], output: Path) -> list[Path]:
     """Expand folders, globs and comma lists, in an order that no locale changes. A name that exists is literal."""
     files: dict[Path, Path] = {}
     for name in (part for path in paths for part in ([path] if os.path.exists(path) else path.split(",")) if part):
-        matches = [name] if os.path.exists(name) else sorted(glob.glob(os.path.expanduser(name), recursive=True))
+        matches = [name]
+        if not os.path.exists(name):
+            matches = sorted(glob.glob(os.path.expanduser(name), recursive=True))
+            matches = [match for match in matches if not Path(match).resolve().is_relative_to(output.resolve())]
         if not matches:
             raise UserError(f"{name} does not exist and matches no file; check the path")
         for file in (file for match in matches for file in _walk(Path(match), output.resolve())):
@@ -147,7 +153,7 @@ class _Replay(io.RawIOBase):
     """A stream whose first bytes are read ahead, to tell its format."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.head = self._unread = stream.read(1024)
+        self.head = self._unread = stream.read(2**16)
         self._stream = stream
 
     def readable(self) -> bool:
@@ -187,12 +193,28 @@ def _unpack(source: IO[bytes], name: str, args: argparse.Namespace, depth: int) 
         elif head[257:263] in (b"ustar\0", b"ustar "):
             yield from _unpack_tar(stream, name, args, depth + 1)
         else:
-            encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), args.encoding or "utf-8")
-            text = io.TextIOWrapper(stream, encoding, errors="nanoelectra")  # bad bytes become NUL, found by line
+            text = io.TextIOWrapper(stream, _choose_encoding(head, name, args.encoding), errors="nanoelectra")
             yield from _read_text(text, name, args)
             yield None
     except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
         raise UserError(f"{name} is cut short or damaged ({error}); fetch it again, or check --encoding") from None
+
+
+def _choose_encoding(head: bytes, name: str, given: str | None) -> str:
+    """A byte-order mark decides, and so does evident UTF-8, since one corpus may mix encodings."""
+    encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), None)
+    evident = not head.isascii() and _UNDECODABLE not in codecs.utf_8_decode(head, "nanoelectra", len(head) < 2**16)[0]
+    encoding = encoding or (given if given and not evident else "utf-8")
+    if "\0" in head[:1024].decode(encoding, "ignore"):
+        raise _not_text(name, 1, encoding)
+    return encoding
+
+
+def _not_text(name: str, line: int, encoding: str) -> UserError:
+    return UserError(
+        f"{name}, line {line}, is not {encoding} text. If it is a binary file, leave it out; "
+        "else name its encoding, as in --encoding cp1252 or --encoding utf-16-le"
+    )
 
 
 def _unpack_tar(stream: IO[bytes], name: str, args: argparse.Namespace, depth: int) -> Iterator[str | None]:
@@ -213,7 +235,7 @@ def _read_text(text: IO[str], name: str, args: argparse.Namespace) -> Iterator[s
     lines = _numbered_lines(text, name)
     place, first = next(((place, line) for place, line in lines if line.strip()), (0, ""))
     lines = itertools.chain([(place, first)], lines)
-    if re.search(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?$", name.lower()) or re.match(r'\s*\{\s*"[^"]*"\s*:', first):
+    if re.search(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?$", name.lower()) or _JSON_START.match(first):
         for where, record in _read_records(lines, name, whole=first.lstrip().startswith("[")):
             yield from _record_lines(record, where, args.text_field)
         return
@@ -232,11 +254,8 @@ def _numbered_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
     """Lines with their numbers. A long line comes in parts, of which only the last ends in a newline."""
     place = 1
     while line := text.readline(_PIECE):
-        if "\0" in line:
-            raise UserError(
-                f"{name}, line {place}, is not {getattr(text, 'encoding', '')} text. If it is a binary "
-                "file, leave it out; else name its encoding, as in --encoding cp1252"
-            )
+        if _UNDECODABLE in line:
+            raise _not_text(name, place, getattr(text, "encoding", ""))
         yield place, line.removeprefix("\ufeff")
         place += line.endswith("\n")
 
@@ -439,7 +458,7 @@ def _word_starts(text: str, encoding: Any, counts: Counter[str]) -> list[bool]:
 
 
 def _check_segmented(counts: Counter[str]) -> None:
-    if counts["unspaced characters"] > max(6 * counts["unspaced words"], counts["characters"] / 10):
+    if counts["unspaced characters"] > max(6 * counts["unspaced words"], counts["characters"] / 100):
         raise UserError(
             "--whole_words needs to know where words start, and this text has no spaces between them; "
             "segment it first (MeCab for Japanese, jieba for Chinese), or drop the flag"
@@ -547,6 +566,16 @@ def _seal(file: Any) -> dict[str, Any]:
     return {"file": Path(file.name).name, "bytes": size, "ends": ends, "sha256": sha256}
 
 
+def _bounded(lines: Iterable[_Line | None]) -> Iterator[_Line | None]:
+    size = 0
+    for line in lines:
+        yield line
+        size = size + len(line.ids) if line else 0
+        if size >= _DOCUMENT_TOKENS:
+            yield None
+            size = 0
+
+
 def write_shards(
     folder: Path, files: dict[str, list[Path]], tokenizer: Tokenizer, args: argparse.Namespace
 ) -> dict[str, Any]:
@@ -559,7 +588,7 @@ def write_shards(
     chance, fraction = random.Random(args.seed), 0 if files["valid"] else args.valid_fraction
     for source in filter(files.get, files):
         split = None  # of the document being read
-        for line in tokenize(read_lines(files[source], args, source), tokenizer, args.whole_words, counts):
+        for line in _bounded(tokenize(read_lines(files[source], args, source), tokenizer, args.whole_words, counts)):
             if line and not split:
                 # The first document always trains, and any corpus of 20 documents gets a held-out one.
                 overdue = fraction and counts["train documents"] == 19 and not counts["valid documents"]
@@ -602,6 +631,8 @@ def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> Non
     say("sample row: " + " ".join(tokenizer.id_to_token(int(i)) for i in row if i != manifest["special_ids"]["pad"]))
     if lost > 0.005:
         say("warning: the vocabulary does not cover this text; train one on it, with a large enough --vocab_size")
+    if not tokenizer.encode("\U0002a6d6", add_special_tokens=False).ids:
+        say("warning: this tokenizer drops the characters that it lacks, uncounted; give its model an unknown token")
     if not rows["valid"]:
         say("note: nothing is held out; for evaluation give --valid_input, or text with 20 or more documents")
 
@@ -610,6 +641,15 @@ def _shard_files(folder: Path) -> list[Path]:
     """The files that this script writes, the manifest first."""
     ours = r"manifest\.json|tokenizer\.json|(train|valid)-\d+(\.words)?\.npy"
     return sorted(file for file in folder.glob("*") if re.fullmatch(ours, file.name))
+
+
+def _holds(folder: Path, settings: dict[str, Any]) -> bool:
+    """Whether the folder's shards were made with these settings, and are all there."""
+    manifest, sizes = read_json(folder / "manifest.json"), {f.name: f.stat().st_size for f in _shard_files(folder)}
+    if manifest.get("settings") != settings or "tokenizer.json" not in sizes:
+        return False
+    entries = (entry for shard in manifest["train"] + manifest["valid"] for entry in (shard, shard.get("words", shard)))
+    return all(sizes.get(entry["file"]) == entry["bytes"] for entry in entries)
 
 
 @clean_exit()
@@ -623,6 +663,8 @@ def main(argv: list[str] | None = None) -> None:
     files["train"] = [file for file in files["train"] if file.resolve() not in held_out]
     if not files["train"]:
         raise UserError(f"--input {' '.join(args.input)} holds no text files besides held-out ones; check the path")
+    if args.valid_input and not held_out:
+        raise UserError(f"--valid_input {' '.join(args.valid_input)} holds no text files; check the path")
     tokenizer = load_tokenizer(args.tokenizer, args.no_lower_case) if args.tokenizer else None
 
     ignored = ("input", "valid_input", "output", "tokenizer", "num_process", "overwrite")
@@ -632,13 +674,13 @@ def main(argv: list[str] | None = None) -> None:
     is_new = not output.exists()
     with lock_folder(output):
         whole = (output / "manifest.json").exists()
-        if whole and not args.overwrite and read_json(output / "manifest.json").get("settings") == settings:
+        if whole and not args.overwrite and _holds(output, settings):
             return say(f"{output} holds these shards already; pass --overwrite to make them again")
         if not whole and (staging / "manifest.json").exists():  # a job was killed while it moved its files in
             for file in _shard_files(output):
                 file.unlink()
         if _shard_files(output) and not args.overwrite:
-            raise UserError(f"{output} holds other shards or a tokenizer; choose another --output, or pass --overwrite")
+            raise UserError(f"{output} holds other or damaged shards, or a tokenizer; pass --overwrite to replace them")
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:

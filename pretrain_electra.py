@@ -48,6 +48,7 @@ from model import (
     clean_exit,
     fingerprint,
     learning_rate,
+    list_checkpoints,
     load_model,
     loss_and_sample,
     mask_tokens,
@@ -68,9 +69,10 @@ _OPEN_SHARDS = 256  # each map holds a file open
 _AUC_BINS = 4096
 
 # The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
-_RECIPE = ["objective", "num_train_steps", "warmup_steps", "lr", "wd", "adam_betas", "adam_epsilon", "max_grad_norm"]
-_RECIPE += ["mask_prob", "replace_prob", "whole_word_mask", "gen_weight", "disc_weight", "temperature"]
-_RECIPE += ["disallow_correct", "seed"]
+_RECIPE = ["model_name", "objective", "num_train_steps", "warmup_steps", "lr", "wd", "adam_betas", "adam_epsilon"]
+_RECIPE += ["max_grad_norm", "mask_prob", "replace_prob", "whole_word_mask", "gen_weight", "disc_weight", "temperature"]
+_RECIPE += ["disallow_correct", "seed", "config_overrides", "generator_units_scale", "generator_layers_scale"]
+_RECIPE += ["hidden_dropout_prob", "attention_dropout_prob", "init_discriminator", "init_generator"]
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -98,6 +100,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add_training_flags(parser, weight_decay=0.01, save_interval=1000)
     args = read_training_flags(parser, argv)
     args.do_train, args.do_eval = args.do_train or not args.do_eval, args.do_eval or not args.do_train
+    args.model_name = args.model_name.removeprefix("google_electra_")
     for name in ("generator_units_scale", "lr", "warmup_steps", "num_train_steps", "mask_prob"):
         if getattr(args, name) is None:
             setattr(args, name, getattr(PRESETS[args.model_name], name))
@@ -301,14 +304,9 @@ class Electra(nn.Module):
         return loss, torch.stack([x.detach().sum().float() for x in sums]), calls.detach(), replaced
 
 
-def build_model(args: argparse.Namespace, corpus: Corpus, starts: dict[str, SavedModel]) -> Electra:
-    """Networks of the preset's shape, or of the shapes and weights of the models in `starts`."""
-    for saved in starts.values():
-        if saved.tokenizer.get_vocab() != corpus.tokenizer.get_vocab():
-            raise UserError(
-                f"{saved.source} has another vocabulary than the shards; make them with: "
-                f"prepare_data.py --tokenizer {saved.source} ..."
-            )
+def build_model(args: argparse.Namespace, corpus: Corpus) -> tuple[Electra, dict[str, int]]:
+    """Networks of the preset's shape, or the ones that the --init flags name; and the longest rows they will know."""
+    starts = _load_starts(args, corpus)
     main_part = "generator" if args.objective == "mlm" else "discriminator"
     if main_part in starts and args.config_overrides:
         raise UserError(f"the shape comes from {starts[main_part].source}; drop --config_overrides")
@@ -343,7 +341,8 @@ def build_model(args: argparse.Namespace, corpus: Corpus, starts: dict[str, Save
             say(f"{part}: positions {len(known)} to {len(table) - 1} are new")
             saved = replace(saved, weights=saved.weights | {name: torch.cat([known, table[len(known) :]])})
         say(f"{part}: from {saved.source}; new weights: {', '.join(saved.load_into(network)) or 'none'}")
-    return model
+    lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
+    return model, {"trained_length": max(lengths)}
 
 
 def _override(config: Config, text: str | None) -> Config:
@@ -360,10 +359,20 @@ def _override(config: Config, text: str | None) -> Config:
     return replace(config, **changes)
 
 
-def _load_starts(args: argparse.Namespace) -> dict[str, SavedModel]:
+def _load_starts(args: argparse.Namespace, corpus: Corpus) -> dict[str, SavedModel]:
     sources = {"discriminator": args.init_discriminator, "generator": args.init_generator}
     starts = {part: load_model(source, part) for part, source in sources.items() if source}
+    for saved in starts.values():
+        if saved.tokenizer.get_vocab() != corpus.tokenizer.get_vocab():
+            raise UserError(
+                f"{saved.source} has another vocabulary than the shards; make them with its tokenizer.json, "
+                "through prepare_data.py --tokenizer"
+            )
     return {"generator": starts.popitem()[1]} if starts and args.objective == "mlm" else starts
+
+
+def _model_for(checkpoint: dict[str, Any], args: argparse.Namespace) -> Electra:
+    return Electra({part: Config(**config) for part, config in checkpoint["configs"].items()}, args)
 
 
 # ---- Metrics ---------------------------------------------------------------------------------------------------------
@@ -395,16 +404,16 @@ def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, 
     rows = min(corpus.valid.rows, max(1, _EVAL_TOKENS // corpus.length))
     sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=job.device)
     histogram = torch.zeros(2 * _AUC_BINS, dtype=torch.float64, device=job.device)
-    model.eval()
     for first in range(0, rows, micro * job.world):
         if job.should_stop():
             return None
         batch = load_batch(corpus, corpus.valid, range(rows)[first + job.rank * micro :][:micro], micro, job, seed=0)
         with job.autocast(), torch.compiler.set_stance("force_eager"):  # too brief to repay a compile of its own
-            _, batch_sums, calls, replaced = model(batch, torch.ones(2, device=job.device))
+            _, batch_sums, calls, replaced = model.eval()(batch, torch.ones(2, device=job.device))
         sums += batch_sums
         bins = ((calls / 4).sigmoid() * _AUC_BINS).long().clamp(0, _AUC_BINS - 1) + _AUC_BINS * replaced
         histogram.index_add_(0, bins.flatten(), batch.real.flatten().double())
+    model.train()
     metrics = summarise(sums, model)
     if model.discriminator:
         dist.all_reduce(histogram)
@@ -448,6 +457,8 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
     parameters, epochs = sum(p.numel() for p in model.parameters()), last * global_batch / corpus.train.rows
     say(f"{parameters:,} parameters; {last:,} steps of {global_batch} x {corpus.length} tokens, {epochs:.3g} epochs")
     say(f"{job.world} x {job.device.type}, {micro} rows a pass, {job.dtype}")
+    if args.warmup_steps >= last:
+        say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
     optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16)
     step = run.resume(model, optimizer)
     if should_compile(job, parameters, last * global_batch, corpus.length):
@@ -471,7 +482,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
             lr = learning_rate(step, args.lr, args.warmup_steps, last)
             job.seed_dropout(step)
             batch = training_batch(corpus, step, global_batch, micro, job)
-            step_sums, norm = train_step(ddp.train(), optimizer, batch, micro, lr, job)
+            step_sums, norm = train_step(ddp, optimizer, batch, micro, lr, job)
             sums, step = sums + step_sums, progress.advance()
 
             if step % args.log_interval == 0 or step in (1, last):
@@ -515,7 +526,7 @@ def _evaluate_run(args: argparse.Namespace, corpus: Corpus, job: Job) -> None:
         raise UserError(f"{file} has another vocabulary than the shards; give the --data that it was trained on")
     vars(args).update({name: state["settings"][name] for name in _RECIPE})
     corpus = Corpus(args)  # checked again, against those settings
-    model = Electra({part: Config(**config) for part, config in state["configs"].items()}, args)
+    model = _model_for(state, args)
     if corpus.length > model.config.max_position_embeddings:
         raise UserError(f"{file} has {model.config.max_position_embeddings} positions; give --data with shorter rows")
     model.load_state_dict(state["model"])
@@ -539,13 +550,10 @@ def main(argv: list[str] | None = None) -> None:
     if not args.do_train:
         return _evaluate_run(args, corpus, job)
 
-    starts = _load_starts(args)
-    model = build_model(args, corpus, starts)
-    configs = {part: asdict(config) for part, config in model.configs.items()}
-    settings = {"script": "pretrain_electra", "data": corpus.train.fingerprint}
+    # A resumed run needs only its checkpoint. A new one is built before its folder, so that a mistake leaves nothing.
+    model, info = (None, {}) if list_checkpoints(args.output_dir) else build_model(args, corpus)
+    settings: dict[str, Any] = {"script": "pretrain_electra", "data": corpus.train.fingerprint}
     settings |= {name: getattr(args, name) for name in _RECIPE}
-    settings |= {f"{part} {name}": value for part, config in configs.items() for name, value in config.items()}
-    settings["initial weights"] = " ".join(saved.fingerprint() for saved in starts.values()) or "random"
     settings["global_batch_size"] = job.global_batch(PRESETS[args.model_name].global_batch_size)
     run = Run(args.output_dir, settings, args)
     if run.finished:
@@ -553,10 +561,16 @@ def main(argv: list[str] | None = None) -> None:
             f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run from it "
             "with --init_discriminator and --init_generator"
         )
-    lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
-    contents = {"configs": configs, "tokenizer": corpus.tokenizer.to_str(), "info": {"trained_length": max(lengths)}}
-    del starts
-    train(model.to(job.device), corpus, job, run, contents)
+    if model is None:
+        model, info = _model_for(run.state, args), run.state["info"]
+    configs = {part: asdict(config) for part, config in model.configs.items()}
+    train(
+        model.to(job.device),
+        corpus,
+        job,
+        run,
+        {"configs": configs, "tokenizer": corpus.tokenizer.to_str(), "info": info},
+    )
 
 
 if __name__ == "__main__":

@@ -48,8 +48,8 @@ print(time.perf_counter() - began)"""
 
 
 def prepare(scratch: Path, text: str, tokenizer: str) -> None:
-    with gzip.open(text, "rb") as source, open(scratch / "1x", "wb") as once, open(scratch / "line", "wb") as line:
-        while block := source.read(2**20):
+    with gzip.open(text, "rb") as packed, open(scratch / "1x", "wb") as once, open(scratch / "line", "wb") as line:
+        while block := packed.read(2**20):
             once.write(block)
             line.write(block.replace(b"\n", b" "))
     (scratch / "10x").mkdir()

@@ -5,7 +5,7 @@ import math
 import pytest
 import samples
 import torch
-from harness import assert_same_weights, last_state, records, run
+from harness import assert_same_weights, last_state, records, refuse, run
 from test_kernels import assert_same_with_gradients, naive_attention
 from test_pretraining import prepared
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -33,7 +33,7 @@ def test_the_step_traces_whole_and_never_recompiles(job_for, shards):
     ddp, optimizer = job.distribute(electra, None), model.Optimizer(electra, job.args)
     for step in range(3):
         batch = pretrain_electra.training_batch(corpus, step, 7, 3, job)
-        _, norm = pretrain_electra.train_step(ddp.train(), optimizer, batch, 3, 1e-3 * step, job)
+        _, norm = pretrain_electra.train_step(ddp, optimizer, batch, 3, 1e-3 * step, job)
         assert norm.isfinite() and pretrain_electra.evaluate(electra, corpus, job, 3)["loss"] > 0
     assert counter.frame_count == 1
 
@@ -79,6 +79,11 @@ def test_no_compiler_means_a_notice_and_eager_mode(tmp_path, shards, pretrained)
     output = run(*samples.pretraining(shards, tmp_path), "--compile", env={"CXX": "/nowhere/g++"})
     assert "found no C++ compiler" in output
     assert_same_weights(tmp_path, pretrained)
+
+
+def test_a_failed_compile_names_the_way_out(tmp_path, shards):
+    broken = "import torch; torch.compile = lambda f, c=torch.compile, **_: c(f, backend=lambda *_: 1 / 0)"
+    assert "--no_compile" in refuse(*samples.pretraining(shards, tmp_path), "--compile", prelude=broken)
 
 
 def test_r11_saved_under_compile_and_ddp_loads_with_neither(tmp_path, command):

@@ -82,6 +82,17 @@ def test_a_folder_a_run_and_a_checkpoint_of_any_generator_size_give_the_same_mod
     assert len({(tmp_path / f"{i}/model/model.safetensors").read_bytes() for i in range(3)}) == 1
 
 
+def test_scoring_in_a_second_command_keeps_the_settings_and_saves_the_threshold(tmp_path, pretrained, trained):
+    squad = trained[0].parent / "dev-v2.0.json"
+    command = samples.finetuning(pretrained, squad, tmp_path, steps=2)
+    run(*command, "--do_train", "--max_answer_length", 1)
+    assert f"scoring {tmp_path / 'model'} as SQuAD 2.0" in run(*command, "--do_eval")
+    saved = load(tmp_path / "model/config.json")["nanoelectra"]
+    assert saved["null_threshold"] == load(tmp_path / "results.json")["best_f1_thresh"] != 0
+    assert not any(" " in a["text"] for answers in load(tmp_path / "nbest_predictions.json").values() for a in answers)
+    assert f"scoring {trained[0] / 'model'} " in run(*command, "--do_eval", "--backbone_path", trained[0])
+
+
 def test_untunable_depth(tmp_path, pretrained, squad):
     run(*samples.finetuning(pretrained, squad, tmp_path, steps=2), "--untunable_depth", 1, "--wd", 0.1, ranks=2)
     before = model.load_model(str(pretrained)).weights

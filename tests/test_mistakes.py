@@ -37,7 +37,9 @@ MISTAKES = {
     f"{PRETRAIN} --config_overrides hidden_size=33": "can't be split over 2",
     f"{PRETRAIN} --do_eval": "no checkpoint",
     "extract_backbone absent --output out": "absent does not exist",
-    "extract_backbone {shards} --output out": "no sound checkpoint",
+    "extract_backbone {shards} --output out": "no checkpoint",
+    "extract_backbone {run} --output {run}": "a folder of its own",
+    f"{FINETUNE} --all_evaluate": "--dev_file",
     "extract_backbone {corpus} --output out": "not a checkpoint",
     "extract_backbone {run} --output {shards}": "tokenizer.json would be replaced",
     f"{FINETUNE} --train_file absent.json": "absent.json: No such file",
@@ -130,5 +132,5 @@ def test_r6_no_flipped_bit_goes_unnoticed(tmp_path):
     sound = file.read_bytes()
     for place in range(len(sound)):
         file.write_bytes(sound[:place] + bytes([sound[place] ^ 1 << rng.randrange(8)]) + sound[place + 1 :])
-        if model.newest_checkpoint(tmp_path):  # then the bit was in padding
+        if model._is_sound(file):  # then the bit was in padding
             assert torch.equal(model.read_checkpoint(file, verify=False)["model"], torch.arange(9.0)), place

@@ -19,7 +19,7 @@ import pretrain_electra
 def prepared(job_for, shards, *flags):
     args = pretrain_electra.parse_args([str(word) for word in (*samples.pretraining(shards, "-")[1:], *flags)])
     corpus = pretrain_electra.Corpus(args)
-    return pretrain_electra.build_model(args, corpus, {}), corpus, job_for(args)
+    return pretrain_electra.build_model(args, corpus)[0], corpus, job_for(args)
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
@@ -69,8 +69,9 @@ def test_held_out_metrics_match_a_direct_count(job_for, shards, pretrained):
     electra.load_state_dict(last_state(pretrained)["model"])
     electra.discriminator.rtd_out.bias.data += 0.1
     metrics = pretrain_electra.evaluate(electra, corpus, job, 3)
+    assert electra.training
     batch = pretrain_electra.load_batch(corpus, corpus.valid, range(corpus.valid.rows), corpus.valid.rows, job, 0)
-    calls, replaced = (x[batch.real] for x in electra(batch, torch.ones(2))[2:])
+    calls, replaced = (x[batch.real] for x in electra.eval()(batch, torch.ones(2))[2:])
     rate = float(replaced.double().mean())
     assert metrics["disc_auc"] == pytest.approx(
         float((calls[replaced, None] > calls[~replaced]).double().mean()), abs=5e-3
@@ -175,9 +176,12 @@ def test_r12_a_warm_start_begins_at_step_0_and_then_resumes(tmp_path, corpus, sh
     torch.testing.assert_close(state["model"], start["model"], atol=0, rtol=0)  # the first step's rate is 0
     moments = state["optimizer"]["generator.lm_bias"]  # after one step from zero, m = 0.1 g and v = 0.001 g^2
     torch.testing.assert_close(moments["exp_avg"] ** 2 / 10, moments["exp_avg_sq"], rtol=1e-3, atol=0)
-    assert "resuming from step 1" in run("pretrain_electra", "--data", shards, *flags)
     run("prepare_data", "--input", corpus, "--output", tmp_path / "other", "--vocab_size", 399)
-    assert "another vocabulary" in refuse("pretrain_electra", "--data", tmp_path / "other", *flags)
+    assert "another vocabulary" in refuse(
+        "pretrain_electra", "--data", tmp_path / "other", *flags, "--output_dir", tmp_path / "new"
+    )
+    shutil.rmtree(tmp_path / "discriminator")  # the checkpoint needs no other file
+    assert "resuming from step 1" in run("pretrain_electra", "--data", shards, *flags)
 
 
 def test_r4_a_stuck_discriminator_gets_a_calm_warning(tmp_path, shards):

@@ -107,9 +107,15 @@ def test_q2_q10_lenient_fields(tmp_path):
     assert ids[1] == "7" and ids[3] == "0" and len(set(ids)) == 4
 
 
+def test_an_empty_answer_to_an_answerable_question_is_rejected(tmp_path):
+    questions = read(tmp_path, [RECORDS[1] | {"is_impossible": False, "answers": [{"text": "", "answer_start": 3}]}])
+    assert windows_of(questions)[1]["rejected"] == ["q1"]
+
+
 def test_q3_offsets_are_repaired_or_rejected():
     assert fs.find_answer("一行目\r\n二行目\r\n答えは京都", "京都", 11) == 13
     assert fs.find_answer("𠮷田さんは京都に住む", "京都", 6) == 5
+    assert fs.find_answer("The US left because", "us", 4) == 4 and fs.find_answer("started art", "art", None) == 8
     assert fs.find_answer("cat and cat and cat", "cat", 9) == 8
     questions = [
         Question(id_, "?", "one two", [answer], 4) for id_, answer in zip("abc", ["two", "one", "six"], strict=True)
@@ -162,6 +168,7 @@ def test_q5_q6_windows_edges():
     ]
     windows, fates = windows_of(questions, NUMBERS_TOKENIZER, 128, 128)
     assert oracle(questions, windows)["late"] == "w900" and len(windows[0].prefix) == 66
+    assert fates["to a cut question"] == list(spans)
     assert fates["in no window"] == ["across", "long"] and fates["over --max_answer_length"] == ["long"]
     assert oracle(questions, windows_of(questions, NUMBERS_TOKENIZER, 128)[0])["across"] == "w60 w61"
 

@@ -124,6 +124,27 @@ def test_r6_a_damaged_checkpoint_is_set_aside(tmp_path, command, undisturbed, ha
     assert steps(folder) == list(range(1, 21)) and len(records(folder, "valid")) == 1
 
 
+def test_r6_without_a_sound_checkpoint_nothing_is_touched(tmp_path, command, undisturbed):
+    folder = shutil.copytree(undisturbed, tmp_path / "run")
+    for file in checkpoints(folder):
+        file.write_bytes(b"")
+    before = snapshot(folder)
+    assert "move them away" in refuse(*command(folder, steps=20)) and snapshot(folder) == before
+
+
+def test_fine_tuning_resumes_without_its_backbone(tmp_path, pretrained, squad):
+    flags = samples.finetuning(shutil.copytree(pretrained, tmp_path / "run"), squad, tmp_path / "qa")
+    run(*flags, prelude=signal_at_step(2))
+    shutil.rmtree(tmp_path / "run")
+    assert "resuming from step 2" in run(*flags)
+
+
+def test_a_run_that_changes_to_float16_starts_with_a_useful_loss_scale(tmp_path, command):
+    run(*command(tmp_path), prelude=signal_at_step(6))
+    run(*command(tmp_path), "--dtype", "float16")
+    assert last_state(tmp_path)["scaler"]["loss_scale"] == 1024
+
+
 def test_r6_r7_a_full_disk_prunes_nothing(tmp_path, command):
     full = "import resource; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); resource.setrlimit(1, (20_000, 20_000))"
     flags = [*command(tmp_path), "--save_interval", 2, "--max_saved_ckpt", 1]
@@ -161,7 +182,7 @@ def test_r7_moved_data_is_fine_and_other_data_is_not(tmp_path, corpus, shards, p
     assert "is finished" in run(*samples.finetuning(pretrained, shutil.copy(squad, tmp_path), tmp_path / "qa", steps=1))
     other = samples.write_squad(tmp_path / "other.json", samples.questions(seed=1))
     assert "data = " in refuse(*samples.finetuning(pretrained, other, tmp_path / "qa", steps=1))
-    assert "initial weights = " in refuse(
+    assert "backbone_path = " in refuse(
         *samples.finetuning(checkpoints(pretrained)[0], squad, tmp_path / "qa", steps=1)
     )
 
@@ -189,7 +210,8 @@ model.Job.distribute = distribute
 
 
 def test_r3_all_ranks_skip_a_non_finite_step(tmp_path, command):
-    run(*command(tmp_path, steps=5), "--save_interval", 1, ranks=2, prelude=infinite_gradient("step == 3"))
+    output = run(*command(tmp_path, steps=5), "--save_interval", 1, ranks=2, prelude=infinite_gradient("step == 3"))
+    assert output.count("warning: skipped") == 1 and "skipped 1 of the steps up to 3" in output
     states = [torch.load(file, weights_only=True) for file in checkpoints(tmp_path)]
     for key in ("model", "optimizer"):
         torch.testing.assert_close(states[2][key], states[1][key], atol=0, rtol=0)

@@ -132,6 +132,31 @@ def test_a_repeated_job_damages_nothing(tmp_path, corpus, shards):
     assert not list(tmp_path.glob("*.words.npy")) and (tmp_path / "notes.md").read_text() == "mine"
 
 
+def test_a_glob_that_reaches_the_output_can_be_repeated(tmp_path, corpus, shards):
+    shutil.copy(corpus, tmp_path)
+    flags = ["prepare_data", "--input", tmp_path / "**", "--output", tmp_path / "shards", "--tokenizer", shards]
+    run(*flags)
+    assert "already" in run(*flags)
+    (tmp_path / "shards/train-00000.npy").write_bytes(b"")
+    assert "damaged" in refuse(*flags)
+
+
+def test_text_without_document_ends_gets_a_small_held_out_part(tmp_path, corpus, shards):
+    (tmp_path / "in.txt").write_text(corpus.read_text().replace("\n\n", "\n"))
+    short = "import prepare_data; prepare_data._DOCUMENT_TOKENS = 50; prepare_data.main(); exit()"
+    run(
+        "prepare_data",
+        "--input",
+        tmp_path / "in.txt",
+        "--output",
+        tmp_path / "out",
+        "--tokenizer",
+        shards,
+        prelude=short,
+    )
+    assert 50 <= len(samples.tokens(tmp_path / "out", "valid")) < len(samples.tokens(tmp_path / "out")) / 10
+
+
 def kill_at(function, call):
     return f"""
 import os, pathlib, itertools

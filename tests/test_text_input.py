@@ -61,6 +61,7 @@ FORMS = {
     "A.JSON": ("\ufeff" + JSONL.replace("\n", "\r\n\r\n")).encode(),
     "wiki_json_00": JSONL.encode(),
     "list.json.gz": gzip.compress(json.dumps([{"text": "\r\n".join(doc)} for doc in DOCS], indent=2).encode()),
+    "list.gz": gzip.compress(json.dumps([{"text": "\n".join(doc)} for doc in DOCS]).encode()),
     "wiki_00": WIKI.replace("&", "&amp;").encode(),
     "corpus.tgz": tar({"._a.txt": b"\0\5", "a.txt": TEXT.encode()}, "w:gz"),
     "openwebtext.tar.xz": openwebtext(),
@@ -92,6 +93,17 @@ def test_folders_globs_and_comma_lists(tmp_path):
 def test_encoding_and_text_field_flags(tmp_path):
     (tmp_path / "a.jsonl").write_bytes('{"body": "バス"}'.encode("shift_jis"))
     assert read(tmp_path / "a.jsonl", flags=["--encoding", "shift_jis", "--text-field", "body"]) == [["バス"]]
+
+
+def test_an_encoding_leaves_the_utf8_files_of_a_corpus_alone(tmp_path):
+    for encoding in ("cp1252", "utf-8", "utf-16"):
+        (tmp_path / encoding).write_bytes("Müller é".encode(encoding))
+    assert read(tmp_path, flags=["--encoding", "cp1252"]) == [["Müller é"]] * 3
+
+
+def test_a_stray_nul_is_text(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT * 2 + "\na\0b")
+    assert read(tmp_path / "a.txt")[-1] == ["a\0b"]
 
 
 def nested(depth):

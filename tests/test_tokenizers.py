@@ -96,6 +96,13 @@ def test_t4_a_missing_special_token_is_named_before_any_work(tmp_path, corpus):
     assert "no mask token" in message and not (tmp_path / "out").exists()
 
 
+def test_a_tokenizer_that_drops_characters_is_pointed_out(tmp_path):
+    Tokenizer(models.BPE({token: i for i, token in enumerate([*samples.SPECIALS, "a"])}, [])).save(
+        str(tmp_path / "t.json")
+    )
+    assert "drops the characters" in prepare(tmp_path, "ab", "--tokenizer", tmp_path / "t.json")
+
+
 def test_t5_ids_past_16_bits(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, *(f"w{i}" for i in range(5, 70_000))]))
     prepare(tmp_path, "w69999 w65536 w5", "--tokenizer", tmp_path / "vocab.txt")

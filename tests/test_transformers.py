@@ -2,6 +2,7 @@
 
 import json
 import os
+from argparse import Namespace
 from dataclasses import asdict
 
 import pytest
@@ -21,7 +22,7 @@ PAIRS = (["Who is Müller?", "ab"], [f"{samples.WORDS[7]} is バス, Müller, an
 def same_encoding(tokenizer, folder):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)(*PAIRS, padding=True, return_tensors="pt")
     questions = [finetune_squad.Question("", *pair, None) for pair in zip(*PAIRS, strict=True)]
-    args = finetune_squad.parse_args(["--question", "", "--context", "", "--max_seq_length", "128"])
+    args = Namespace(max_seq_length=128, doc_stride=None, max_query_length=64, max_answer_length=30)
     windows, _ = finetune_squad.make_windows(questions, tokenizer, args)
     cpu = type("Cpu", (), {"to_device": staticmethod(torch.from_numpy)})
     batch = finetune_squad.collate(windows, model.special_ids(tokenizer).sep, cpu)
