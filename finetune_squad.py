@@ -65,7 +65,7 @@ from model import (
     write_json,
 )
 
-_CPU_PASS_TOKENS = 1024  # on a CPU, small passes of like lengths cost less than the padding in large ones
+_CPU_PASS_TOKENS = 512  # on a CPU, small passes of like lengths cost less than the padding in large ones
 
 # The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
 _RECIPE = ["qa_head", "epochs", "num_train_steps", "warmup_ratio", "lr", "layerwise_decay", "untunable_depth", "wd"]
