@@ -373,9 +373,7 @@ class Batch(NamedTuple):
 def collate(windows: list[Window], sep: int, job: Job) -> Batch:
     """Pad to the longest of these windows only."""
     lengths = np.array([window.length for window in windows])
-    ids = np.full(
-        (len(windows), lengths.max()), sep, np.int64
-    )  # attention never reaches what stands after a row's [SEP]
+    ids = np.full((len(windows), lengths.max()), sep, np.int64)  # attention never reaches the spare ones
     for row, window in zip(ids, windows, strict=True):
         row[: window.length - 1] = np.concatenate([window.prefix, window.passage])
     place = np.arange(ids.shape[1])
@@ -664,11 +662,7 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
     info |= {name: getattr(args, name) for name in _WINDOW_DEFAULTS}
     if args.version == "2.0":
         info["null_threshold"] = 0.0
-    contents = {
-        "configs": {"reader": asdict(model.encoder.config)},
-        "tokenizer": tokenizer.to_str(),
-        "info": info,
-    }
+    contents = {"configs": {"reader": asdict(model.encoder.config)}, "tokenizer": tokenizer.to_str(), "info": info}
     if args.compile:
         job.compile(model, dynamic=True)
 

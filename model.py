@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import importlib.util
 import json
 import math
 import os
@@ -331,9 +332,23 @@ def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -
     return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
 
 
+def orthogonalise(x: Tensor) -> Tensor:
+    """Push the singular values of each of x's matrices toward 1, by Muon's iteration (Jordan et al., 2024)."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalise(x.mT).mT
+    x = F.normalize(x, dim=(1, 2), eps=1e-7)
+    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:  # elsewhere bfloat16 is the slower type
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
 class Optimizer:
     """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
 
+    With `muon`, the layers' matrices take orthogonalised momentum steps of the size that Adam's would have.
     A step with a non-finite gradient changes no weight. Nothing here waits for the device.
     """
 
@@ -343,21 +358,30 @@ class Optimizer:
         args: argparse.Namespace,
         scale_loss: bool = False,
         multipliers: dict[str, float] | None = None,  # of the rate, by parameter name
+        muon: bool = False,
     ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.max_grad_norm, self.scale_loss = args.max_grad_norm or math.inf, scale_loss
         groups: dict[tuple[float, float], list[Tensor]] = {}
+        self._state: dict[str, dict[str, Tensor]] = {}
+        self._matrices: dict[tuple[torch.Size, float], list[str]] = {}  # Muon's, by shape, to be stepped together
+        self._wd = args.wd
         for name, p in self.parameters.items():
-            groups.setdefault((args.wd * (p.ndim > 1), (multipliers or {}).get(name, 1.0)), []).append(p)
+            multiplier = (multipliers or {}).get(name, 1.0)
+            if muon and p.ndim == 2 and ".layers." in name:
+                self._matrices.setdefault((p.shape, multiplier), []).append(name)
+                self._state[name] = {"momentum": torch.zeros_like(p)}
+            else:  # so late in the count, stock AdamW's bias correction is exactly 1
+                groups.setdefault((args.wd * (p.ndim > 1), multiplier), []).append(p)
+                late = torch.tensor(1e9, device=p.device)
+                self._state[name] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
         self.adam = torch.optim.AdamW(
             [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
             betas=tuple(args.adam_betas),
             eps=args.adam_epsilon,
             fused=True,
         )
-        for p in self.parameters.values():  # so late in the count, stock AdamW's bias correction is exactly 1
-            late = torch.tensor(1e9, device=p.device)
-            self.adam.state[p] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        self.adam.state.update({self.parameters[name]: state for name, state in self._state.items() if "step" in state})
         self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=p.device)  # multiply the loss by this
         self.good_steps = torch.tensor(0, device=p.device)  # in a row
         self.bad_steps = torch.tensor(0, device=p.device)  # in a row
@@ -374,12 +398,26 @@ class Optimizer:
         clip = (norm / self.max_grad_norm).clamp(min=1)
         vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
         self.adam.step()
-        self.adam.zero_grad()
+        for (_, multiplier), names in self._matrices.items():
+            self._muon_step(names, lr * multiplier, self.loss_scale * clip, good)
+        for p in self.parameters.values():
+            p.grad = None
         self.good_steps, self.bad_steps = (self.good_steps + 1) * good, (self.bad_steps + 1) * ~good
         self._skipped += ~good
         if self.scale_loss:
             self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % 2000 == 0), 0.5)
         return norm
+
+    @torch.no_grad()
+    def _muon_step(self, names: list[str], lr: float, grad_scale: Tensor, good: Tensor) -> None:
+        weights: list[Any] = [self.parameters[name] for name in names]
+        momenta = [self._state[name]["momentum"] for name in names]
+        gradient, old = torch.stack([p.grad for p in weights]) / grad_scale, torch.stack(momenta)
+        momentum = old.lerp(gradient, 0.05).where(good, old)
+        update = orthogonalise(gradient.lerp(momentum, 0.95)) * (0.2 * math.sqrt(max(old.shape[1:])))
+        update = (update + self._wd * torch.stack(weights)).where(good, 0)
+        torch._foreach_copy_(momenta, momentum.unbind())
+        torch._foreach_add_(weights, update.unbind(), alpha=-lr)
 
     def check(self, step: int, last_step: int) -> None:
         """Stop a run whose gradients stay non-finite. This waits for the device, so call it only to log or save."""
@@ -393,13 +431,12 @@ class Optimizer:
             self._skipped.zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        moments = {name: dict(self.adam.state[p]) for name, p in self.parameters.items()}
         scaler = {"good_steps": self.good_steps, "bad_steps": self.bad_steps}
-        return {"optimizer": moments, "scaler": scaler | ({"loss_scale": self.loss_scale} if self.scale_loss else {})}
+        return {"optimizer": self._state, "scaler": scaler | ({"loss_scale": self.loss_scale} if self.scale_loss else {})}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, p in self.parameters.items():
-            for key, moment in self.adam.state[p].items():
+        for name, moments in self._state.items():
+            for key, moment in moments.items():
                 moment.copy_(state["optimizer"][name][key])
         self.good_steps.copy_(state["scaler"]["good_steps"])
         self.bad_steps.copy_(state["scaler"]["bad_steps"])
@@ -876,7 +913,7 @@ class Run:
 
     def __init__(self, folder: Path, settings: dict[str, Any], args: argparse.Namespace) -> None:
         self.folder, self.settings, self._keep = folder, settings, args.max_saved_ckpt
-        self._writer = dist.get_rank() == 0
+        self._writer, self._tensorboard = dist.get_rank() == 0, args.tensorboard
         found: list[Any] = [None, None]
         if self._writer:
             self._lock, mark = lock_folder(folder), folder / "FINISHED"
@@ -920,6 +957,10 @@ class Run:
                     if record["step"] + (record["split"] == "valid") <= self.saved_step:
                         kept.append(line + "\n")
             write_text(log, "".join(kept))
+            if self._tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
+
+                self._board = SummaryWriter(self.folder / "tensorboard", purge_step=self.saved_step + 1)
         return self.saved_step
 
     def log(self, step: int, split: str, metrics: dict[str, float], remark: str = "") -> None:
@@ -929,6 +970,10 @@ class Run:
                 file.write(json.dumps({"step": step, "split": split, **record}) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
+            if self._tensorboard:
+                for name, value in metrics.items():
+                    self._board.add_scalar(f"{split}/{name}", value, step)
+                self._board.flush()
             say(f"step {step} {split}  " + "  ".join(f"{name} {x:.5g}" for name, x in metrics.items()) + remark)
 
     def save(self, step: int, model: nn.Module, optimizer: Optimizer, **contents: Any) -> None:
@@ -1047,6 +1092,7 @@ def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) 
     flag("--hidden_dropout_prob", SHARE_BELOW_ONE, None, "dropout on hidden states (default: the model's, 0.1)")
     flag("--attention_dropout_prob", SHARE_BELOW_ONE, None, "dropout on attention (default: the model's, 0.1)")
     flag("--log_interval", COUNT, 100, "steps between log lines")
+    flag("--tensorboard", bool, False, "also write the metrics to OUTPUT_DIR/tensorboard")
     flag("--save_interval", COUNT, save_interval, "steps between checkpoints")
     flag("--max_saved_ckpt", COUNT, 5, "checkpoints to keep")
     flag("--max_minutes", POSITIVE, None, "save and stop after this long; the same command goes on")
@@ -1064,6 +1110,8 @@ def read_training_flags(parser: Parser, argv: list[str] | None) -> argparse.Name
     args.adam_betas = [beta for betas in args.adam_betas for beta in betas]
     if len(args.adam_betas) != 2:
         parser.error("--adam_betas takes two numbers, as 0.9,0.999")
+    if args.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise UserError("--tensorboard needs a package that is not installed; run: pip install tensorboard")
     if args.gpus and not re.fullmatch(r"-1|\d+(,\d+)*", args.gpus):
         parser.error(f"--gpus {args.gpus} is not a list of device numbers, as 0,1")
     return args

@@ -69,10 +69,10 @@ _OPEN_SHARDS = 256  # each map holds a file open
 _AUC_BINS = 4096
 
 # The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
-_RECIPE = ["model_name", "objective", "num_train_steps", "warmup_steps", "lr", "wd", "adam_betas", "adam_epsilon"]
-_RECIPE += ["max_grad_norm", "mask_prob", "replace_prob", "whole_word_mask", "gen_weight", "disc_weight", "temperature"]
-_RECIPE += ["disallow_correct", "seed", "config_overrides", "generator_units_scale", "generator_layers_scale"]
-_RECIPE += ["hidden_dropout_prob", "attention_dropout_prob", "init_discriminator", "init_generator"]
+_RECIPE = """model_name objective optimizer num_train_steps warmup_steps lr wd adam_betas adam_epsilon max_grad_norm
+    mask_prob replace_prob whole_word_mask gen_weight disc_weight temperature disallow_correct seed config_overrides
+    generator_units_scale generator_layers_scale hidden_dropout_prob attention_dropout_prob init_discriminator
+    init_generator""".split()  # noqa: SIM905
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -96,6 +96,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--disc_weight", NON_NEGATIVE, 50.0, "weight of the discriminator's loss")
     flag("--temperature", POSITIVE, 1.0, "of the generator's samples")
     flag("--disallow_correct", bool, False, "never sample the original token")
+    flag("--optimizer", ["adamw", "muon"], "adamw", "adamw is the paper's; muon learns in fewer steps")
     flag("--eval_interval", COUNT, 1000, "steps between held-out evaluations")
     add_training_flags(parser, weight_decay=0.01, save_interval=1000)
     args = read_training_flags(parser, argv)
@@ -282,7 +283,7 @@ class Electra(nn.Module):
     def forward(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """This batch's part of the loss, given the `totals` of used slots and real tokens that the loss averages over.
 
-        Also, for the metrics: the _SUMS, and the discriminator's logits and labels [rows, length].
+        Also, for the metrics: the _SUMS, and the discriminator's logits and input [rows, length].
         """
         ids, segments, real, masked_ids, positions, used, uniforms = batch
         targets = ids.gather(1, positions)
@@ -301,7 +302,7 @@ class Electra(nn.Module):
         loss = self.gen_weight * gen_loss / (totals[0] + 1e-6) + self.disc_weight * disc_loss / (totals[1] + 1e-6)
         called = (calls > 0) & real
         sums = (used, gen_loss, correct & used, real, disc_loss, replaced, called, called & replaced)
-        return loss, torch.stack([x.detach().sum().float() for x in sums]), calls.detach(), replaced
+        return loss, torch.stack([x.detach().sum().float() for x in sums]), calls.detach(), corrupted
 
 
 def build_model(args: argparse.Namespace, corpus: Corpus) -> tuple[Electra, dict[str, int]]:
@@ -398,6 +399,15 @@ def summarise(sums: Tensor, model: Electra) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}
 
 
+def _show_sample(ids: Tensor, corrupted: Tensor, calls: Tensor, corpus: Corpus) -> None:
+    words = []
+    for original, shown, call in zip(ids.tolist(), corrupted.tolist(), calls.tolist(), strict=True):
+        if original not in corpus.special:
+            old, new = map(corpus.tokenizer.id_to_token, (original, shown))
+            words.append(f"{old if shown == original else f'[{old}>{new}]'}{'*' * (call > 0)}")
+    say(f"sample ([original>replacement], * if called replaced): {' '.join(words[:48])}")
+
+
 @torch.no_grad()
 def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, float] | None:
     """Held-out metrics, on the same rows and masks every time and for every seed. None if told to stop on the way."""
@@ -409,10 +419,12 @@ def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, 
             return None
         batch = load_batch(corpus, corpus.valid, range(rows)[first + job.rank * micro :][:micro], micro, job, seed=0)
         with job.autocast(), torch.compiler.set_stance("force_eager"):  # too brief to repay a compile of its own
-            _, batch_sums, calls, replaced = model.eval()(batch, torch.ones(2, device=job.device))
+            _, batch_sums, calls, corrupted = model.eval()(batch, torch.ones(2, device=job.device))
         sums += batch_sums
-        bins = ((calls / 4).sigmoid() * _AUC_BINS).long().clamp(0, _AUC_BINS - 1) + _AUC_BINS * replaced
+        bins = ((calls / 4).sigmoid() * _AUC_BINS).long().clamp(0, _AUC_BINS - 1) + _AUC_BINS * (corrupted != batch.ids)
         histogram.index_add_(0, bins.flatten(), batch.real.flatten().double())
+        if first == 0:
+            _show_sample(batch.ids[0], corrupted[0], calls[0], corpus)
     model.train()
     metrics = summarise(sums, model)
     if model.discriminator:
@@ -459,7 +471,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
     say(f"{job.world} x {job.device.type}, {micro} rows a pass, {job.dtype}")
     if args.warmup_steps >= last:
         say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
-    optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16)
+    optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
     step = run.resume(model, optimizer)
     if should_compile(job, parameters, last * global_batch, corpus.length):
         job.compile(model)
@@ -564,13 +576,8 @@ def main(argv: list[str] | None = None) -> None:
     if model is None:
         model, info = _model_for(run.state, args), run.state["info"]
     configs = {part: asdict(config) for part, config in model.configs.items()}
-    train(
-        model.to(job.device),
-        corpus,
-        job,
-        run,
-        {"configs": configs, "tokenizer": corpus.tokenizer.to_str(), "info": info},
-    )
+    contents = {"configs": configs, "tokenizer": corpus.tokenizer.to_str(), "info": info}
+    train(model.to(job.device), corpus, job, run, contents)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
     python bench/speed.py [small] [base] [squad-train] [squad-predict]
 
 Each contender has a process of its own. They take turns, so that a machine whose speed drifts treats them alike,
-and each figure is the median turn. A first turn, which compiles, is not counted.
+and each figure is the median turn. A first turn, which compiles, is not counted. Linux only.
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import resource
 import statistics
@@ -55,8 +56,8 @@ def _serve(pipe: Connection, function: str, *arguments: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = getattr(contenders, function)(*([Path(scratch), *arguments] if arguments else []))
         while repeats := pipe.recv():
+            work.turn()  # takes back the memory that the last turn gave up
             if CUDA:
-                work.turn()  # takes back the memory that the last turn gave up
                 torch.cuda.synchronize()
             began = time.perf_counter()
             for _ in range(repeats):
@@ -65,7 +66,7 @@ def _serve(pipe: Connection, function: str, *arguments: Any) -> None:
                 torch.cuda.synchronize()
             seconds = (time.perf_counter() - began) / repeats
             peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * resource.getrusage(0).ru_maxrss
-            torch.cuda.empty_cache()
+            torch.cuda.empty_cache() if CUDA else ctypes.CDLL(None).malloc_trim(0)  # or all together would not fit
             pipe.send((seconds, peak, work[1:]))
 
 
@@ -75,7 +76,9 @@ def compare(job: dict[str, tuple[Any, ...]], turns: int) -> None:
         pipes[name], theirs = context.Pipe()
         context.Process(target=_serve, args=(theirs, *arguments)).start()
         theirs.close()
-        pipes[name].send(1)  # all warm up and compile at once
+        pipes[name].send(1)
+        if not CUDA:
+            pipes[name].poll(None)  # on a GPU's host, all compile at once
     results: dict[str, list[Any]] = {name: [] for name, pipe in pipes.items() if pipe.recv()}
     for _ in range(turns):
         for name, pipe in pipes.items():

@@ -53,10 +53,11 @@ class Waits(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("flags", [[], ["--whole_word_mask", "--dtype", "float16"]])
+@pytest.mark.parametrize("flags", [[], ["--whole_word_mask", "--dtype", "float16", "--optimizer", "muon"]])
 def test_a_step_never_waits_for_the_device(job_for, shards, flags):
     electra, corpus, job = prepared(job_for, shards, *flags)
-    ddp, optimizer = job.distribute(electra, None), model.Optimizer(electra, job.args, scale_loss=bool(flags))
+    ddp = job.distribute(electra, None)
+    optimizer = model.Optimizer(electra, job.args, scale_loss=bool(flags), muon=bool(flags))
     with Waits() as waits:
         batch = pretrain_electra.training_batch(corpus, 0, 7, 3, job)
         _, norm = pretrain_electra.train_step(ddp, optimizer, batch, 3, 1e-3, job)

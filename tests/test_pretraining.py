@@ -71,7 +71,8 @@ def test_held_out_metrics_match_a_direct_count(job_for, shards, pretrained):
     metrics = pretrain_electra.evaluate(electra, corpus, job, 3)
     assert electra.training
     batch = pretrain_electra.load_batch(corpus, corpus.valid, range(corpus.valid.rows), corpus.valid.rows, job, 0)
-    calls, replaced = (x[batch.real] for x in electra.eval()(batch, torch.ones(2))[2:])
+    calls, corrupted = electra.eval()(batch, torch.ones(2))[2:]
+    calls, replaced = calls[batch.real], (corrupted != batch.ids)[batch.real]
     rate = float(replaced.double().mean())
     assert metrics["disc_auc"] == pytest.approx(
         float((calls[replaced, None] > calls[~replaced]).double().mean()), abs=5e-3

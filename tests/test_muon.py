@@ -1,0 +1,71 @@
+"""--optimizer muon, against torch's own Muon and through the command line."""
+
+import copy
+import math
+
+import pytest
+import samples
+import torch
+from harness import assert_same_weights, last_state, records, refuse, run
+from test_pretraining import prepared
+
+import model
+
+
+def backward(network, seed, scale=1.0):
+    generator = torch.Generator().manual_seed(seed)
+    for p in network.parameters():
+        p.grad = scale * torch.randn(p.shape, generator=generator)
+
+
+@pytest.mark.parametrize("shape", [(3, 64, 16), (2, 16, 64)])
+def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
+    x = torch.randn(shape) * torch.logspace(-3, 3, shape[0])[:, None, None]
+    u, _, v = torch.linalg.svd(x, full_matrices=False)
+    sizes = u.mT @ model.orthogonalise(x) @ v.mT
+    torch.testing.assert_close(sizes, sizes.diagonal(0, 1, 2).diag_embed(), atol=1e-4, rtol=0)
+    assert (sizes.diagonal(0, 1, 2) - 1).abs().max() < 0.35
+    assert not model.orthogonalise(torch.zeros(shape)).any()
+
+
+def test_the_layers_follow_torchs_muon_and_the_rest_the_papers_adam(job_for, shards):
+    ours, _, job = prepared(job_for, shards, "--wd", 0.5, "--max_grad_norm", 0)
+    start, adam, theirs = (copy.deepcopy(ours) for _ in range(3))
+    matrices = {name: p for name, p in theirs.named_parameters() if "layers" in name and p.ndim == 2}
+    muon = torch.optim.Muon(matrices.values(), lr=0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    optimizers = model.Optimizer(ours, job.args, muon=True), model.Optimizer(adam, job.args)
+    for step in range(4):
+        for network in (ours, adam, theirs):
+            backward(network, step)
+        muon.step(), [optimizer.step(0.01) for optimizer in optimizers]
+    for name, p in ours.named_parameters():
+        if name in matrices:  # torch iterates in bfloat16
+            assert (p - matrices[name]).norm() < 0.05 * (p - start.get_parameter(name)).norm()
+        else:
+            assert torch.equal(p, adam.get_parameter(name))
+
+
+def test_a_non_finite_step_and_the_loss_scale_leave_no_trace(job_for, shards):
+    plain, _, job = prepared(job_for, shards)
+    scaled = copy.deepcopy(plain)
+    for network, scales in ((plain, [1, 1]), (scaled, [1024, math.inf, 512])):
+        optimizer = model.Optimizer(network, job.args, scale_loss=network is scaled, muon=True)
+        for step, scale in enumerate(scales):
+            backward(network, min(step, 1), scale)
+            optimizer.step(0.01)
+    torch.testing.assert_close(scaled.state_dict(), plain.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_two_ranks_resume_to_the_same_bits_and_match_one(tmp_path, shards, squad):
+    def train(name, **options):
+        return run(*samples.pretraining(shards, tmp_path / name), "--optimizer", "muon", *samples.NO_DROPOUT, **options)
+
+    train("one"), train("two", ranks=2), train("resumed", ranks=2, prelude=samples.signal_at_step(3))
+    assert "optimizer = muon" in refuse(*samples.pretraining(shards, tmp_path / "resumed"), *samples.NO_DROPOUT)
+    assert "resuming from step 3" in train("resumed", ranks=2)
+    assert_same_weights(tmp_path / "resumed", tmp_path / "two")
+    one, two = ([record["loss"] for record in records(tmp_path / name)] for name in ("one", "two"))
+    assert one == pytest.approx(two, rel=1e-4) and one[-1] < one[0]
+    assert last_state(tmp_path / "two")["optimizer"]["generator.encoder.layers.0.up.weight"].keys() == {"momentum"}
+    run("extract_backbone", tmp_path / "two", "--output", tmp_path / "backbone")
+    assert '"total": 24' in run(*samples.finetuning(tmp_path / "backbone", squad, tmp_path / "qa", steps=1))
