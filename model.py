@@ -432,7 +432,9 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         scaler = {"good_steps": self.good_steps, "bad_steps": self.bad_steps}
-        return {"optimizer": self._state, "scaler": scaler | ({"loss_scale": self.loss_scale} if self.scale_loss else {})}
+        if self.scale_loss:
+            scaler["loss_scale"] = self.loss_scale
+        return {"optimizer": self._state, "scaler": scaler}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, moments in self._state.items():
@@ -583,6 +585,8 @@ def _locate(source: str, patterns: list[str]) -> Path:
     missing = f"{source} does not exist; give a path, or a hub name such as google/electra-small-discriminator"
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or Path(source).parent.exists():
         raise UserError(missing)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         from huggingface_hub import snapshot_download
 
