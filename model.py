@@ -336,7 +336,7 @@ def orthogonalise(x: Tensor) -> Tensor:
     """Push the singular values of each of x's matrices toward 1, by Muon's iteration (Jordan et al., 2024)."""
     if x.shape[1] > x.shape[2]:
         return orthogonalise(x.mT).mT
-    x = F.normalize(x, dim=(1, 2), eps=1e-7)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:  # elsewhere bfloat16 is the slower type
         x = x.bfloat16()
     for _ in range(5):
