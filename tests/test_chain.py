@@ -90,12 +90,13 @@ def test_whole_word_masked_lm_on_segmented_japanese(tmp_path):
     assert records(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(len(pieces) + 5), abs=0.3)
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("base", marks=pytest.mark.slow)])
-def test_the_papers_sizes_take_steps_from_the_untrained_loss(tmp_path, corpus, size):
+@pytest.mark.parametrize("size, lr", [("small", 5e-5), pytest.param("base", 2e-6, marks=pytest.mark.slow)])
+def test_the_papers_sizes_take_steps_from_the_untrained_loss(tmp_path, corpus, size, lr):
+    """Without warm-up, the wider network overshoots at all but a very low rate."""
     names = [*samples.SPECIALS, *samples.WORDS, *(f"w{i}" for i in range(30522))]
     (tmp_path / "vocab.txt").write_text("\n".join(names[:30522]))
     run("prepare_data", "--input", corpus, "--output", tmp_path / "shards", "--tokenizer", tmp_path / "vocab.txt")
-    flags = ["--model_name", size, "--global_batch_size", 2, "--num_train_steps", 3, "--warmup_steps", 0, "--lr", 5e-5]
+    flags = ["--model_name", size, "--global_batch_size", 2, "--num_train_steps", 3, "--warmup_steps", 0, "--lr", lr]
     print(run("pretrain_electra", "--data", "shards", "--output_dir", "run", *flags, "--do_train", cwd=tmp_path))
     first, last = records(tmp_path / "run")
     assert first["gen_loss"] == pytest.approx(math.log(30522), abs=0.4)
@@ -103,16 +104,14 @@ def test_the_papers_sizes_take_steps_from_the_untrained_loss(tmp_path, corpus, s
 
 
 @pytest.mark.slow
-def test_every_shared_question_file_runs(tmp_path, data, pretrained):
+def test_every_shared_question_file_runs(tmp_path, data):
+    text, backbone = data / "text/enwiki.wikiextractor.txt", tmp_path / "run"
+    run("prepare_data", "--input", text, "--output", tmp_path / "shards", "--vocab_size", 4000)  # for fewer windows
+    run(*samples.pretraining(tmp_path / "shards", backbone, steps=1), "--do_train")
+    flags = ["--max_seq_length", 384, "--qa_head", "linear"]
     files = [*data.glob("squad/*"), *data.glob("multilingual/*")]
     for file in files:
-        output = run(
-            *samples.finetuning(pretrained, file, tmp_path / file.name, steps=2),
-            "--max_seq_length",
-            512,
-            "--start_top_n",
-            1,
-        )
+        output = run(*samples.finetuning(backbone, file, tmp_path / file.name, steps=2), *flags)
         print(next(line for line in output.splitlines() if " windows; " in line))
         results, texts = (
             json.loads((tmp_path / file.name / f"{name}.json").read_text()) for name in ("results", "predictions")
