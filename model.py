@@ -98,13 +98,14 @@ class Preset(NamedTuple):
     mask_prob: float
     squad_lr: float
     squad_layerwise_decay: float
+    muon_lr: float
 
 
 PRESETS = {
-    "tiny": Preset(Config(2, 128, 2, 512, 128), 1 / 2, 32, 1e-3, 100, 2_000, 0.15, 1e-3, 0.8),
-    "small": Preset(Config(12, 256, 4, 1024, 128), 1 / 4, 128, 5e-4, 10_000, 1_000_000, 0.15, 3e-4, 0.8),
-    "base": Preset(Config(12, 768, 12, 3072, 768), 1 / 3, 256, 2e-4, 10_000, 766_000, 0.15, 1e-4, 0.8),
-    "large": Preset(Config(24, 1024, 16, 4096, 1024), 1 / 4, 2048, 2e-4, 10_000, 400_000, 0.25, 5e-5, 0.9),
+    "tiny": Preset(Config(2, 128, 2, 512, 128), 1 / 2, 32, 1e-3, 100, 2_000, 0.15, 1e-3, 0.8, 6e-3),
+    "small": Preset(Config(12, 256, 4, 1024, 128), 1 / 4, 128, 5e-4, 10_000, 1_000_000, 0.15, 3e-4, 0.8, 1e-3),
+    "base": Preset(Config(12, 768, 12, 3072, 768), 1 / 3, 256, 2e-4, 10_000, 766_000, 0.15, 1e-4, 0.8, 4e-4),
+    "large": Preset(Config(24, 1024, 16, 4096, 1024), 1 / 4, 2048, 2e-4, 10_000, 400_000, 0.25, 5e-5, 0.9, 4e-4),
 }
 PRESETS |= {f"google_electra_{size}": PRESETS[size] for size in ("small", "base", "large")}
 
@@ -348,7 +349,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Optimizer:
     """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
 
-    With `muon`, the layers' matrices take orthogonalised momentum steps of the size that Adam's would have.
+    With `muon`, the hidden matrices take orthogonalised momentum steps of the size that Adam's would have.
     A step with a non-finite gradient changes no weight. Nothing here waits for the device.
     """
 
@@ -368,7 +369,7 @@ class Optimizer:
         self._wd = args.wd
         for name, p in self.parameters.items():
             multiplier = (multipliers or {}).get(name, 1.0)
-            if muon and p.ndim == 2 and ".layers." in name:
+            if muon and p.ndim == 2 and len(p) > 1 and "embeddings" not in name:
                 self._matrices.setdefault((p.shape, multiplier), []).append(name)
                 self._state[name] = {"momentum": torch.zeros_like(p)}
             else:  # so late in the count, stock AdamW's bias correction is exactly 1

@@ -96,15 +96,17 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--disc_weight", NON_NEGATIVE, 50.0, "weight of the discriminator's loss")
     flag("--temperature", POSITIVE, 1.0, "of the generator's samples")
     flag("--disallow_correct", bool, False, "never sample the original token")
-    flag("--optimizer", ["adamw", "muon"], "adamw", "adamw is the paper's; muon learns in fewer steps")
+    flag("--optimizer", ["adamw", "muon"], "adamw", "adamw is the paper's; muon has a higher default --lr")
     flag("--eval_interval", COUNT, 1000, "steps between held-out evaluations")
     add_training_flags(parser, weight_decay=0.01, save_interval=1000)
     args = read_training_flags(parser, argv)
     args.do_train, args.do_eval = args.do_train or not args.do_eval, args.do_eval or not args.do_train
     args.model_name = args.model_name.removeprefix("google_electra_")
-    for name in ("generator_units_scale", "lr", "warmup_steps", "num_train_steps", "mask_prob"):
+    preset = PRESETS[args.model_name]
+    args.lr = args.lr or (preset.muon_lr if args.optimizer == "muon" else preset.lr)
+    for name in ("generator_units_scale", "warmup_steps", "num_train_steps", "mask_prob"):
         if getattr(args, name) is None:
-            setattr(args, name, getattr(PRESETS[args.model_name], name))
+            setattr(args, name, getattr(preset, name))
     if args.objective == "mlm" and args.init_discriminator and args.init_generator:
         parser.error("--objective mlm trains one network; give --init_generator or --init_discriminator, not both")
     return args

@@ -10,6 +10,7 @@ from harness import assert_same_weights, last_state, records, refuse, run
 from test_pretraining import prepared
 
 import model
+import pretrain_electra
 
 
 def backward(network, seed, scale=1.0):
@@ -28,10 +29,11 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
     assert not model.orthogonalise(torch.zeros(shape)).any()
 
 
-def test_the_layers_follow_torchs_muon_and_the_rest_the_papers_adam(job_for, shards):
+def test_the_hidden_matrices_follow_torchs_muon_and_the_rest_the_papers_adam(job_for, shards):
     ours, _, job = prepared(job_for, shards, "--wd", 0.5, "--max_grad_norm", 0)
     start, adam, theirs = (copy.deepcopy(ours) for _ in range(3))
-    matrices = {name: p for name, p in theirs.named_parameters() if "layers" in name and p.ndim == 2}
+    linears = {name: m for name, m in theirs.named_modules() if isinstance(m, torch.nn.Linear)}
+    matrices = {f"{name}.weight": m.weight for name, m in linears.items() if name != "discriminator.rtd_out"}
     muon = torch.optim.Muon(matrices.values(), lr=0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
     optimizers = model.Optimizer(ours, job.args, muon=True), model.Optimizer(adam, job.args)
     for step in range(4):
@@ -54,6 +56,11 @@ def test_a_non_finite_step_and_the_loss_scale_leave_no_trace(job_for, shards):
             backward(network, min(step, 1), scale)
             optimizer.step(0.01)
     torch.testing.assert_close(scaled.state_dict(), plain.state_dict(), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("flags, lr", [("", 1e-3), ("--optimizer muon", 6e-3), ("--optimizer muon --lr 0.5", 0.5)])
+def test_muon_has_its_own_default_rate(flags, lr):
+    assert pretrain_electra.parse_args(f"--data - --output_dir - --model_name tiny {flags}".split()).lr == lr
 
 
 def test_two_ranks_resume_to_the_same_bits_and_match_one(tmp_path, shards, squad):
