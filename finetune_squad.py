@@ -564,7 +564,7 @@ def answer_texts(
 
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, kana, Han
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")  # Thai, Lao, kana, Han
 
 
 def _words(text: str) -> list[str]:

@@ -917,6 +917,7 @@ class Run:
     """
 
     def __init__(self, folder: Path, settings: dict[str, Any], args: argparse.Namespace) -> None:
+        settings = {key: os.path.normpath(x) if isinstance(x, str) else x for key, x in settings.items()}  # "a/" is "a"
         self.folder, self.settings, self._keep = folder, settings, args.max_saved_ckpt
         self._writer, self._tensorboard = dist.get_rank() == 0, args.tensorboard
         found: list[Any] = [None, None]
@@ -937,7 +938,7 @@ class Run:
                 if saved.get(key) != value and not derived:
                     raise UserError(
                         f"{folder} holds a run with {key} = {saved.get(key)}, and this command has {value}."
-                        " Repeat that setting to resume, or choose another --output_dir"
+                        " Repeat the command that started it, or choose another --output_dir"
                     )
             self.settings = saved
 
@@ -1209,7 +1210,8 @@ class Job:
         if not shutil.which(os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")):
             return say("note: found no C++ compiler, so the model runs eagerly; install g++ for faster steps")
         say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
-        torch._dynamo.config.optimize_ddp = cuda and self.world > 1  # cuts the graph so that exchange overlaps it
+        # Cutting the graph lets the exchange overlap the backward pass, but symbolic shapes can fail at the cuts.
+        torch._dynamo.config.optimize_ddp = cuda and self.world > 1 and not dynamic
         for module in [model] if cuda else [m for m in model.modules() if isinstance(m, Layer)]:
             module.compile(dynamic=dynamic, options={"fallback_random": not cuda})  # on a CPU, eager's dropout masks
 

@@ -137,7 +137,7 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
 class Shards:
     """The rows of one split, over all folders, mapped into memory as they are needed."""
 
-    def __init__(self, manifests: dict[Path, dict[str, Any]], split: str) -> None:
+    def __init__(self, manifests: dict[Path, dict[str, Any]], split: str, words: bool = False) -> None:
         self._shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest[split]]
         self._firsts = np.cumsum([0] + [shard["rows"] for _, shard in self._shards])
         self._map = functools.lru_cache(_OPEN_SHARDS)(self._open)
@@ -147,6 +147,8 @@ class Shards:
         self.fingerprint = fingerprint(shard["sha256"].encode() for _, shard in self._shards)
         for index in range(len(self._shards)):  # find a bad shard now, not days into the run
             self._open(index, False)
+            if words and self.has_words:
+                self._open(index, True)
 
     def _open(self, index: int, words: bool) -> mmap.mmap:
         folder, shard = self._shards[index]
@@ -210,7 +212,7 @@ class Corpus:
             )
         self.tokenizer = parse_tokenizer((folder / "tokenizer.json").read_bytes(), folder)
         self.special, self.length = SpecialIds(**first["special_ids"]), length
-        self.train, self.valid = Shards(manifests, "train"), Shards(manifests, "valid")
+        self.train, self.valid = (Shards(manifests, split, args.whole_word_mask) for split in ("train", "valid"))
         if args.whole_word_mask and not self.train.has_words:
             raise UserError(
                 "--whole_word_mask needs to know where words start, and these shards don't say; "
@@ -483,13 +485,14 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
         ddp = job.distribute(model, lambda ddp: ddp(sample, torch.ones(2, device=job.device))[0])
         sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=job.device)
         while True:
-            due = step > 0 and (step % args.eval_interval == 0 or step == last)
-            if args.do_eval and due and (held_out := evaluate(model, corpus, job, micro)):
-                run.log(step, "valid", held_out)
             stop = job.should_stop()
             if step > run.saved_step and (stop or step % args.save_interval == 0 or step == last):
                 optimizer.check(step, last)
                 run.save(step, model, optimizer, **contents)
+            if args.do_eval and not stop and step > 0 and (step % args.eval_interval == 0 or step == last):
+                if not (held_out := evaluate(model, corpus, job, micro)):
+                    continue  # told to stop on the way
+                run.log(step, "valid", held_out)
             if stop or step == last:
                 break
 

@@ -1,5 +1,6 @@
 """What the GPU path relies on: checked on a CPU as far as that goes, and under the `gpu` mark on a GPU."""
 
+import copy
 import math
 
 import pytest
@@ -36,6 +37,20 @@ def test_the_step_traces_whole_and_never_recompiles(job_for, shards):
         _, norm = pretrain_electra.train_step(ddp, optimizer, batch, 3, 1e-3 * step, job)
         assert norm.isfinite() and pretrain_electra.evaluate(electra, corpus, job, 3)["loss"] > 0
     assert counter.frame_count == 1
+
+
+def test_the_step_compiles_when_cut_at_ddps_buckets(job_for, shards, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 10_000)
+    electra, corpus, job = prepared(job_for, shards, *samples.NO_DROPOUT)
+    eager, counter = copy.deepcopy(electra), CompileCounterWithBackend("aot_eager")
+    electra.compile(backend=counter, dynamic=False)
+    batch, norms = pretrain_electra.training_batch(corpus, 0, 6, 3, job), []
+    with torch._dynamo.config.patch(optimize_ddp=True):
+        for network in (eager, electra):
+            ddp = torch.nn.parallel.DistributedDataParallel(network, bucket_cap_mb=0.02, gradient_as_bucket_view=True)
+            norms.append(pretrain_electra.train_step(ddp, model.Optimizer(network, job.args), batch, 3, 1e-3, job)[1])
+    assert counter.frame_count > 1
+    torch.testing.assert_close(*norms)
 
 
 class Waits(TorchDispatchMode):

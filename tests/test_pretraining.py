@@ -218,6 +218,13 @@ def test_r10_a_bad_shard_is_named(tmp_path, shards, harm):
     assert not (tmp_path / "run").exists()
 
 
+def test_r10_cut_word_starts_are_named_before_training(tmp_path, shards):
+    words = shutil.copytree(shards, tmp_path / "shards") / "valid-00000.words.npy"
+    words.write_bytes(words.read_bytes()[:-8])
+    assert words.name in refuse(*samples.pretraining(words.parent, tmp_path / "run"), "--whole_word_mask")
+    assert not (tmp_path / "run").exists()
+
+
 def test_r10_a_shard_cut_while_it_is_mapped_is_named(tmp_path, shards):
     folder = shutil.copytree(shards, tmp_path / "shards")
     train = pretrain_electra.Shards({folder: samples.manifest(folder)}, "train")

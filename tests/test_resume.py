@@ -139,6 +139,22 @@ def test_fine_tuning_resumes_without_its_backbone(tmp_path, pretrained, squad):
     assert "resuming from step 2" in run(*flags)
 
 
+def test_a_path_may_be_spelt_another_way(tmp_path, pretrained, squad):
+    run(*samples.finetuning(pretrained, squad, tmp_path), prelude=signal_at_step(2))
+    assert "resuming from step 2" in run(*samples.finetuning(f"{pretrained}/", squad, tmp_path))
+
+
+@pytest.mark.parametrize("action, interval", [("os._exit(1)", 4), ("os.kill(os.getpid(), signal.SIGTERM)", 1000)])
+def test_an_evaluation_that_is_cut_short_loses_no_step(tmp_path, shards, pretrained, action, interval):
+    flags = [*samples.pretraining(shards, tmp_path), "--eval_interval", 4, "--save_interval", interval]
+    hook = f"lambda job, real=model.Job.should_stop: [torch.is_grad_enabled() or {action}, real(job)][1]"
+    start(*flags, prelude=f"import os, signal, torch, model; model.Job.should_stop = {hook}").wait()
+    assert last_state(tmp_path)["step"] == 4 and not records(tmp_path, "valid")
+    run(*flags)
+    assert [record["step"] for record in records(tmp_path, "valid")] == [4, 8]
+    assert_same_weights(tmp_path, pretrained)
+
+
 def test_a_run_that_changes_to_float16_starts_with_a_useful_loss_scale(tmp_path, command):
     run(*command(tmp_path), prelude=signal_at_step(6))
     run(*command(tmp_path), "--dtype", "float16")
