@@ -1,7 +1,8 @@
 """Time and memory of the data path, at sizes that the tests leave out. Linux only.
 
 python bench/scale.py prepare TEXT.gz TOKENIZER    prepare_data.py beside bare encode_batch_fast; 10 times the text
-python bench/scale.py shards                       batch reading; 30 billion tokens in 3,000 sparse shards
+python bench/scale.py read                         reading a batch
+python bench/scale.py shards                       training on 30 billion tokens in 3,000 sparse shards
 python bench/scale.py long                         masked-LM training on rows of 16,384 tokens
 """
 
@@ -105,6 +106,8 @@ def shards(scratch: Path) -> None:
         at = {step: memory[step - 1] for step in (100, 1000, 2000, 3000, 4000, 4990)}
         print(f"{name}: start {start:.1f} s, resume {resume:.1f} s; anonymous MB by step: {at}", flush=True)
 
+
+def read(scratch: Path) -> None:
     for count in (1, 100, 3000):
         folder = scratch / f"read {count}"
         write_random_shards(folder, 1024, 128, count)
@@ -128,7 +131,7 @@ def long(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] not in (["prepare"], ["shards"], ["long"]):
+    if sys.argv[1:2] not in (["prepare"], ["read"], ["shards"], ["long"]):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         globals()[sys.argv[1]](Path(folder), *sys.argv[2:])
