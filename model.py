@@ -36,7 +36,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint as recompute
 from tqdm import tqdm
 
 FORMAT_VERSION = 1  # of shards, checkpoints and model folders
@@ -140,19 +139,46 @@ def dropout(x: Tensor, p: float) -> Tensor:
 def attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
     """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] and bias [batch, 1, 1, length]."""
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [batch, heads, length, head size]
-
-    def attend(queries: Tensor) -> Tensor:
-        scores = (queries * q.shape[-1] ** -0.5) @ k.mT
-        return dropout(scores.add_(bias).softmax(-1), p) @ v
-
     block = max(1, _ATTENTION_SCORES // (heads * q.shape[2]))
     if p == 0 or qkv.is_cuda:  # the CPU's fused kernel has no dropout
         out = F.scaled_dot_product_attention(q, k, v, bias, p)
     elif q.shape[2] <= block:
-        out = attend(q)
-    else:  # recomputing each block of queries in the backward pass keeps memory linear in length
-        out = torch.cat([recompute(attend, queries, use_reentrant=False) for queries in q.split(block, 2)], 2)
+        out = _attend(q, k, v, bias, p)
+    else:
+        out = _AttendInBlocks.apply(q, k, v, bias, p, block)
     return out.transpose(1, 2).flatten(2)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return dropout(scores.add_(bias).softmax(-1), p) @ v
+
+
+class _AttendInBlocks(torch.autograd.Function):
+    """One block of queries at a time, computed again in the backward pass, so that memory is linear in length.
+
+    Nothing that a block allocates may outlive it. What torch's own checkpointing keeps is small, but it lands among
+    the freed scores, and the heap then grows as if they were never freed.
+    """
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, block: int) -> Tensor:
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.p, ctx.block, ctx.random_state, out = p, block, torch.get_rng_state(), torch.empty_like(q)
+        for queries, part in zip(q.split(block, 2), out.split(block, 2), strict=True):
+            part.copy_(_attend(queries, k, v, bias, p))
+        return out
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = (x.detach().requires_grad_() for x in ctx.saved_tensors[:3])
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(ctx.random_state)  # the forward pass's dropout masks
+            for queries, part in zip(q.split(ctx.block, 2), gradient.split(ctx.block, 2), strict=True):
+                _attend(queries, k, v, ctx.saved_tensors[3], ctx.p).backward(part)
+        return q.grad, k.grad, v.grad, None, None, None
 
 
 def mask_tokens(

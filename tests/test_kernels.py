@@ -1,11 +1,14 @@
 """Each kernel against a naive version, forward and backward."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -47,7 +50,31 @@ def test_attention_with_dropout_keeps_memory_linear_in_length(monkeypatch):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
         model.attention(torch.randn(1, 512, 48, requires_grad=True), torch.zeros(1, 1, 1, 512), 2, 0.1)
-    assert 0 < sum(saved) <= 512 * 48
+    assert 0 < sum(saved) <= 512 * 48 + 512  # its two inputs, and no score
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_heap_does_not_grow_with_the_blocks_of_attention():
+    code = """import re, torch, model, pretrain_electra
+model.Job(pretrain_electra.parse_args("--data - --output_dir - --gpus -1".split()))  # which tunes the allocator
+model._ATTENTION_SCORES = 2**20
+for length in (2048, 8192):
+    qkv = torch.randn(1, length, 24, requires_grad=True)
+    model.attention(qkv, torch.zeros(1, 1, 1, length), 1, 0.1).sum().backward()
+    print(re.search(r"VmHWM:(.*)kB", open("/proc/self/status").read())[1])
+"""
+    before, after = map(int, subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split())
+    assert 1024 * (after - before) < 4 * 8192**2 / 3  # a third of what the scores would take
+
+
+def test_attention_in_blocks_under_autocast_and_compile(monkeypatch):
+    monkeypatch.setattr(model, "_ATTENTION_SCORES", 2 * 20 * 6)
+    qkv, bias, results = torch.randn(3, 20, 3 * 16, requires_grad=True), torch.zeros(3, 1, 1, 20), []
+    for attention, low in ((model.attention, False), (torch.compile(model.attention, backend="eager"), True)):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", enabled=low):
+            results.append(attention(qkv.bfloat16() if low else qkv, bias, 2, 0.3))
+    assert_same_with_gradients(results[1], results[0].double(), qkv, atol=0.1)
 
 
 @pytest.mark.parametrize("p", [0.01, 0.1, 0.5])
