@@ -12,6 +12,7 @@ import hashlib
 import json
 import math
 import mmap
+import resource
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
@@ -65,7 +66,6 @@ from model import (
 )
 
 _EVAL_TOKENS = 2**20  # an evaluation reads a fixed sample of at most this many held-out positions
-_OPEN_SHARDS = 256  # each map holds a file open
 _AUC_BINS = 4096
 
 # The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
@@ -134,13 +134,21 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     return result.astype(np.int64)
 
 
+def _most_open_files() -> int:
+    """Raise this process's limit as far as is allowed and useful, since mapping a shard is slow beside a read."""
+    soft, hard = (2**16 if n < 0 else min(n, 2**16) for n in resource.getrlimit(resource.RLIMIT_NOFILE))
+    if soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    return hard
+
+
 class Shards:
     """The rows of one split, over all folders, mapped into memory as they are needed."""
 
     def __init__(self, manifests: dict[Path, dict[str, Any]], split: str, words: bool = False) -> None:
         self._shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest[split]]
         self._firsts = np.cumsum([0] + [shard["rows"] for _, shard in self._shards])
-        self._map = functools.lru_cache(_OPEN_SHARDS)(self._open)
+        self._map = functools.lru_cache(_most_open_files() // 4)(self._open)  # each map holds its file open
         manifest = next(iter(manifests.values()))
         self.rows, self.length, self._dtype = int(self._firsts[-1]), manifest["length"], np.dtype(manifest["dtype"])
         self.has_words = all("words" in shard for _, shard in self._shards)

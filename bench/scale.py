@@ -108,8 +108,10 @@ def shards(scratch: Path) -> None:
 
 
 def read(scratch: Path) -> None:
-    for count in (1, 100, 3000):
-        folder = scratch / f"read {count}"
+    for count, limit in ((1, None), (3000, None), (3000, 1024)):
+        if limit:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        folder, limit = scratch / f"read {count} {limit}", resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         write_random_shards(folder, 1024, 128, count)
         train = pretrain_electra.Shards({folder: model.read_json(folder / "manifest.json")}, "train")
         times = []
@@ -117,7 +119,8 @@ def read(scratch: Path) -> None:
             began = time.perf_counter()
             train.read(train.shuffled(range(128 * step, 128 * step + 128), seed=0))
             times.append(time.perf_counter() - began)
-        print(f"reading 128 shuffled rows from {count} shards: {1000 * statistics.median(times[200:]):.2f} ms")
+        print(f"128 rows from {count} shards, {limit} files allowed: {1000 * statistics.median(times[200:]):.2f} ms")
+        train._map.cache_clear()  # closes its files
 
 
 def long(scratch: Path) -> None:

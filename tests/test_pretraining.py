@@ -2,6 +2,7 @@
 
 import json
 import math
+import resource
 import shutil
 
 import numpy as np
@@ -205,6 +206,18 @@ def test_r10_3000_shards_under_a_limit_of_1024_files(tmp_path, shards):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))"
     run(*samples.pretraining(folder, tmp_path / "run", batch=256), prelude=limit)
     assert len(records(tmp_path / "run")) == 8
+
+
+def test_r10_a_low_soft_limit_does_not_make_shards_open_again(shards):
+    manifest, limits = samples.manifest(shards), resource.getrlimit(resource.RLIMIT_NOFILE)
+    manifest["train"] *= 100
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        train = pretrain_electra.Shards({shards: manifest}, "train")
+        train.read(np.tile(np.arange(100) * manifest["train"][0]["rows"], 3))
+        assert train._map.cache_info().misses == 100
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize("harm", ["truncated", "swapped", "missing"])
