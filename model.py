@@ -1130,7 +1130,7 @@ def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) 
     flag("--max_minutes", POSITIVE, None, "save and stop after this long; the same command goes on")
     flag("--timeout", POSITIVE, 1800, "seconds to wait for another rank")
     flag("--dtype", ["auto", "float32", "bfloat16", "float16"], "auto", "auto: float32 on a CPU, 16 bits on a GPU")
-    flag("--compile", bool, None, "use torch.compile (default: only in pre-training, where it pays)")
+    flag("--compile", bool, None, "use torch.compile (default: only in pre-training on a GPU)")
     parser.add_argument("--no_compile", dest="compile", action="store_false", default=None, help="run eagerly")
     flag("--seed", number(int, "[0, 4294967296)"), 0, "decides weights, data order, masks and dropout")
     flag("--gpus", str, None, "the device of each local rank, as 0,1; -1 for the CPU")
@@ -1234,7 +1234,7 @@ class Job:
         """Compile in place, which keeps the state dict's keys: whole on a GPU, one reused layer per shape on a CPU."""
         cuda = self.device.type == "cuda"
         if not shutil.which(os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")):
-            return say("note: found no C++ compiler, so the model runs eagerly; install g++ for faster steps")
+            return say("note: found no C++ compiler, so the model runs eagerly; install g++ to compile it")
         say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
         # Cutting the graph lets the exchange overlap the backward pass, but symbolic shapes can fail at the cuts.
         torch._dynamo.config.optimize_ddp = cuda and self.world > 1 and not dynamic

@@ -485,7 +485,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
         say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
     optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
     step = run.resume(model, optimizer)
-    if should_compile(job, parameters, last * global_batch, corpus.length):
+    if should_compile(job):
         job.compile(model)
 
     with memory_advice("--batch_size", micro), job.catching_signals(), Progress(step, last) as progress:
@@ -523,10 +523,9 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
     say(f"finished: {run.folder}")
 
 
-def should_compile(job: Job, parameters: int, rows: int, length: int) -> bool:
-    """On a CPU, minutes of compiling are lost on a short run, and on long rows, where attention works in blocks."""
-    pays = job.device.type == "cuda" or (6 * parameters * rows * length > 3e14 and length <= 1024)
-    return pays if job.args.compile is None else job.args.compile
+def should_compile(job: Job) -> bool:
+    """On a CPU, compiling saves memory but no time."""
+    return job.device.type == "cuda" if job.args.compile is None else job.args.compile
 
 
 def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_steps: int) -> None:

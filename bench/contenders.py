@@ -93,8 +93,7 @@ def our_pretraining(scratch: Path, size: str, rows: int, length: int, *flags: st
     corpus, job = pretrain_electra.Corpus(args), model.Job(args)
     electra = pretrain_electra.build_model(args, corpus)[0].to(job.device)
     optimizer = model.Optimizer(electra, args, job.dtype == torch.float16)
-    parameters = sum(p.numel() for p in electra.parameters())
-    if pretrain_electra.should_compile(job, parameters, rows * args.num_train_steps, length):
+    if pretrain_electra.should_compile(job):
         job.compile(electra)
     ddp, micro = job.distribute(electra, lambda _: torch.zeros(())), job.micro_batch(rows, electra.config, length)
     steps = iter(range(10**9))

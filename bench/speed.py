@@ -29,7 +29,8 @@ def _pretraining(*shape: Any, allocator: bool) -> dict[str, tuple[Any, ...]]:
     peers = {"plain": (), "tuned": ("tuned",), "tuned, compiled": ("tuned", "compiled")}
     if allocator:
         peers |= {f"{name}, our allocator setting": (*options, "allocator") for name, options in peers.items()}
-    ours = {"ours": ("our_pretraining", *shape), "ours, --no_compile": ("our_pretraining", *shape, "--no_compile")}
+    other = "--no_compile" if CUDA else "--compile"
+    ours = {"ours": ("our_pretraining", *shape), f"ours, {other}": ("our_pretraining", *shape, other)}
     return ours | {name: ("their_pretraining", *shape, *options) for name, options in peers.items()}
 
 
