@@ -65,7 +65,7 @@ from model import (
     write_json,
 )
 
-_CPU_PASS_TOKENS = 512  # on a CPU, small passes of like lengths cost less than the padding in large ones
+_CPU_TRAINING_TOKENS, _CPU_PREDICTION_TOKENS = 512, 1024  # a pass; prediction sorts all windows, so it pads less
 
 # The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
 _RECIPE = ["qa_head", "epochs", "num_train_steps", "warmup_ratio", "lr", "layerwise_decay", "untunable_depth", "wd"]
@@ -383,9 +383,9 @@ def collate(windows: list[Window], sep: int, job: Job) -> Batch:
     return Batch(*map(job.to_device, (ids, segments.astype(np.int64), real, starts, ends)))
 
 
-def group_by_length(windows: list[Window], rows: int, job: Job) -> list[list[Window]]:
-    """Passes of at most `rows` windows of like length."""
-    tokens = _CPU_PASS_TOKENS if job.device.type == "cpu" else math.inf
+def group_by_length(windows: list[Window], rows: int, cpu_tokens: int, job: Job) -> list[list[Window]]:
+    """Passes of at most `rows` windows of like length. On a CPU, small passes cost less than large ones' padding."""
+    tokens = cpu_tokens if job.device.type == "cpu" else math.inf
     passes: list[list[Window]] = []
     for window in sorted(windows, key=lambda window: -window.length):
         if not passes or len(passes[-1]) == rows or (len(passes[-1]) + 1) * passes[-1][0].length > tokens:
@@ -535,7 +535,7 @@ def predict(model: Reader, windows: list[Window], sep: int, job: Job) -> list[Pr
     found: dict[int, Prediction] = {}
     mine = [window for window in windows if window.question % job.world == job.rank]
     model.eval()
-    passes = group_by_length(mine, args.eval_batch_size, job)
+    passes = group_by_length(mine, args.eval_batch_size, _CPU_PREDICTION_TOKENS, job)
     for group in tqdm(passes, "predicting", disable=True if job.rank else None, leave=False):
         with job.autocast(), memory_advice("--eval_batch_size", args.eval_batch_size):
             beams = [x.cpu() for x in model.beams(collate(group, sep, job), args.start_top_n, args.end_top_n)]
@@ -631,7 +631,7 @@ def train_step(
     """One update from a global batch. Returns this rank's part of the mean loss, and the gradient's norm."""
     mine = sorted(windows, key=lambda window: window.length)[job.rank :: job.world]  # like work for every rank
     weight = bool(mine) / len(windows)  # a rank without a window still takes part, with one that counts for nothing
-    passes = group_by_length(mine or windows[:1], micro, job)
+    passes = group_by_length(mine or windows[:1], micro, _CPU_TRAINING_TOKENS, job)
     total = torch.zeros((), device=job.device)
     for group in passes:
         with nullcontext() if group is passes[-1] else ddp.no_sync():
