@@ -136,10 +136,11 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
 
 def _most_open_files() -> int:
     """Raise this process's limit as far as is allowed and useful, since mapping a shard is slow beside a read."""
-    soft, hard = (2**16 if n < 0 else min(n, 2**16) for n in resource.getrlimit(resource.RLIMIT_NOFILE))
-    if soft < hard:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    return hard
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # negative if unlimited
+    most = hard if 0 <= hard < 2**16 else 2**16
+    if 0 <= soft < most:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    return most
 
 
 class Shards:
