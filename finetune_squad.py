@@ -38,6 +38,7 @@ from model import (
     POSITIVE,
     PRESETS,
     SHARE,
+    UNSPACED,
     WHOLE,
     Config,
     Encoder,
@@ -61,6 +62,7 @@ from model import (
     save_model,
     say,
     special_ids,
+    wait_for_ranks,
     with_dropout,
     write_json,
 )
@@ -68,9 +70,9 @@ from model import (
 _CPU_TRAINING_TOKENS, _CPU_PREDICTION_TOKENS = 512, 1024  # a pass; prediction sorts all windows, so it pads less
 
 # The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
-_RECIPE = ["qa_head", "epochs", "num_train_steps", "warmup_ratio", "lr", "layerwise_decay", "untunable_depth", "wd"]
-_RECIPE += ["adam_betas", "adam_epsilon", "max_grad_norm", "max_seq_length", "doc_stride", "max_query_length", "seed"]
-_RECIPE += ["hidden_dropout_prob", "attention_dropout_prob", "backbone_path", "param_checkpoint"]
+_RECIPE = """qa_head epochs num_train_steps warmup_ratio lr layerwise_decay untunable_depth wd adam_betas adam_epsilon
+    max_grad_norm max_seq_length doc_stride max_query_length seed hidden_dropout_prob attention_dropout_prob
+    backbone_path param_checkpoint""".split()  # noqa: SIM905
 _WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
 
 
@@ -93,7 +95,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--epochs", POSITIVE, 2.0, "passes over the windows, unless --num_train_steps is given")
     flag("--warmup_ratio", SHARE, 0.1, "share of the steps with a rising rate")
     flag("--layerwise_decay", number(float, "(0, 1]"), None, "factor on the rate per layer down; 1 for none")
-    flag("--untunable_depth", number(int, "[-1, inf)"), 0, "freeze the embeddings and this many layers")
+    flag("--untunable_depth", number(int, "[-1, inf)"), 0, "if above 0, freeze the embeddings and this many layers")
     flag("--max_seq_length --max_seq_len", number(int, "[8, inf)"), None, "default: the model's trained length, or 512")
     flag("--doc_stride", COUNT, None, "step between windows (default: 128, or half a window if that is less)")
     flag("--max_query_length", COUNT, None, "tokens kept of a question, at most half a row (default: 64)")
@@ -211,7 +213,9 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
             texts, starts = [item["text"] for item in items], [item.get("answer_start") for item in items]
         start = int(float(starts[0])) if starts and starts[0] not in (None, "") else None
         texts = [_whole_characters(text) for text in texts if text != ""]
-        return texts or [""] * (record.get("is_impossible") is False), start  # an empty answer, which is rejected later
+        if not texts and record.get("is_impossible") is False:
+            texts = [""]  # an empty answer, which is rejected later
+        return texts, start
     except (LookupError, TypeError, ValueError, OverflowError):
         raise UserError(
             f'{where} has a field \'answers\' that can\'t be read; write it as [{{"text": "...", "answer_start": 0}}]'
@@ -243,7 +247,8 @@ def find_answer(context: str, answer: str, start: int | None) -> int | None:
     if start is not None and start >= 0 and context[start : start + len(answer)].lower() == answer.lower():
         return start
     exact = re.escape(answer)
-    for pattern in [rf"\b{exact}\b"] * (start is None) + [exact, f"(?i:{exact})"]:
+    whole_words = [rf"\b{exact}\b"] if start is None else []
+    for pattern in [*whole_words, exact, f"(?i:{exact})"]:
         if places := [match.start() for match in re.finditer(f"(?={pattern})", context)]:
             return min(places, key=lambda place: abs(place - (start or 0)))
     return None
@@ -268,57 +273,61 @@ class Window(NamedTuple):
         return len(self.prefix) + len(self.passage) + 1
 
 
+_VERDICTS = ("good", "repaired", "rejected")  # always reported; the other fates only where they occur
+_FATES = (*_VERDICTS, "unanswerable", "unlabelled", "in no window", "over --max_answer_length", "to a cut question")
+
+
 def make_windows(
     questions: list[Question], tokenizer: Tokenizer, args: argparse.Namespace
 ) -> tuple[list[Window], dict[str, list[str]]]:
     """Every question's windows, and the ids of the questions by what became of their first answer."""
     special = special_ids(tokenizer)
-    texts = list(dict.fromkeys(text for question in questions for text in (question.context, question.text)))
-    tokens = {}
+    tokens = _tokenize([text for question in questions for text in (question.context, question.text)], tokenizer)
+    windows, fates = [], {fate: list[str]() for fate in _FATES}
+    for index, question in enumerate(questions):
+        (whole_query, _), (ids, offsets) = tokens[question.text], tokens[question.context]
+        query = whole_query[: min(args.max_query_length, args.max_seq_length // 2)]
+        prefix = np.array([special.cls, *query, special.sep], np.int32)
+        room = args.max_seq_length - len(prefix) - 1
+        stride = min(args.doc_stride, room) if args.doc_stride else max(1, min(128, room // 2))
+        begins = range(0, max(0, len(ids) - room) + stride, stride)
+        owners = _owners(len(ids), begins, room)
+        fate, span = _answer_tokens(question, offsets)
+        holders = [begin for begin in begins if span and begin <= span[0] and span[-1] < begin + room]
+        for begin in begins:
+            part, shift = slice(begin, begin + room), len(prefix) - begin
+            start, end = (span[0] + shift, span[-1] + shift) if begin in holders else (0, 0)
+            windows.append(Window(index, prefix, ids[part], offsets[part], owners[part] == begin, start, end))
+        fates[fate].append(question.id)
+        if len(query) < len(whole_query):
+            fates["to a cut question"].append(question.id)
+        if span and not holders:
+            fates["in no window"].append(question.id)
+        if len(span) > args.max_answer_length:
+            fates["over --max_answer_length"].append(question.id)
+    return windows, fates
+
+
+def _tokenize(texts: list[str], tokenizer: Tokenizer) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The ids and offsets of each distinct text."""
+    texts, tokens = list(dict.fromkeys(texts)), {}
     for first in range(0, len(texts), 1024):
         chunk = texts[first : first + 1024]
         for text, encoding in zip(chunk, tokenizer.encode_batch(chunk, add_special_tokens=False), strict=True):
             tokens[text] = np.array(encoding.ids, np.int32), _offsets(text, encoding)
-    windows, fates = [], {fate: list[str]() for fate in _FATES}
-    for index, question in enumerate(questions):
-        query = tokens[question.text][0][: min(args.max_query_length, args.max_seq_length // 2)]
-        prefix = np.array([special.cls, *query, special.sep], np.int32)
-        ids, offsets = tokens[question.context]
-        room = args.max_seq_length - len(prefix) - 1
-        stride = min(args.doc_stride, room) if args.doc_stride else max(1, min(128, room // 2))
-        begins = range(0, max(0, len(ids) - room) + stride, stride)
-        best, owner = np.full(len(ids), -1.0), np.zeros(len(ids), int)
-        for begin in begins if len(begins) > 1 else []:
-            place = np.arange(len(ids[begin : begin + room]))
-            context = np.minimum(place, place[::-1]) + 0.01 * len(place)
-            better = begin + np.flatnonzero(context > best[begin : begin + room])
-            best[better], owner[better] = context[better - begin], begin
-        fate, span = _answer_tokens(question, offsets)
-        found = False
+    return tokens
+
+
+def _owners(tokens: int, begins: range, room: int) -> np.ndarray:
+    """For each token of a passage, where the window begins that gives it the most context, by BERT's measure."""
+    best, owners = np.full(tokens, -1.0), np.zeros(tokens, int)
+    if len(begins) > 1:
         for begin in begins:
-            part, shift = slice(begin, begin + room), len(prefix) - begin
-            start, end = (
-                (span[0] + shift, span[-1] + shift) if span and begin <= span[0] <= span[-1] < begin + room else (0, 0)
-            )
-            windows.append(Window(index, prefix, ids[part], offsets[part], owner[part] == begin, start, end))
-            found |= start > 0
-        fates[fate].append(question.id)
-        fates["to a cut question"] += [question.id] * (len(query) < len(tokens[question.text][0]))
-        fates["in no window"] += [question.id] * (bool(span) and not found)
-        fates["over --max_answer_length"] += [question.id] * (len(span) > args.max_answer_length)
-    return windows, fates
-
-
-_FATES = (
-    "good",
-    "repaired",
-    "rejected",
-    "unanswerable",
-    "unlabelled",
-    "in no window",
-    "over --max_answer_length",
-    "to a cut question",
-)
+            place = np.arange(min(room, tokens - begin))
+            margin = np.minimum(place, place[::-1]) + 0.01 * len(place)
+            better = begin + np.flatnonzero(margin > best[begin : begin + room])
+            best[better], owners[better] = margin[better - begin], begin
+    return owners
 
 
 def _offsets(text: str, encoding: Any) -> np.ndarray:
@@ -352,7 +361,7 @@ def _checked_windows(
     path: Path, questions: list[Question], tokenizer: Tokenizer, args: argparse.Namespace, training: bool = False
 ) -> list[Window]:
     windows, fates = make_windows(questions, tokenizer, args)
-    counts = ", ".join(f"{len(ids):,} {fate}" for fate, ids in fates.items() if ids or fate in _FATES[:3])
+    counts = ", ".join(f"{len(ids):,} {fate}" for fate, ids in fates.items() if ids or fate in _VERDICTS)
     say(f"{path}: {len(questions):,} questions in {len(windows):,} windows; answers: {counts}")
     if training and (rejected := set(fates["rejected"])):
         say(f"warning: left out of training, as their answers are not in their passages: {' '.join(fates['rejected'])}")
@@ -564,7 +573,6 @@ def answer_texts(
 
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")  # Thai, Lao, kana, Han
 
 
 def _words(text: str) -> list[str]:
@@ -584,16 +592,18 @@ def _f1(guess: list[str], gold: list[str]) -> float:
 def question_scores(questions: list[Question], texts: dict[str, str]) -> dict[str, np.ndarray]:
     """Each metric for each question, in percent, against its best-matching gold answer. A missing answer scores 0."""
     metrics = {"exact": (_words, lambda guess, gold: guess == gold), "f1": (_words, _f1)}
-    if 10 * sum(bool(_UNSPACED.search(q.answers[0])) for q in questions if q.answers) > len(questions):
+    if 10 * sum(bool(UNSPACED.search(q.answers[0])) for q in questions if q.answers) > len(questions):
         metrics["char_f1"] = (_characters, _f1)
     version_2 = not all(question.answers for question in questions)  # whose script ignores answers such as "."
     scores = {name: np.zeros(len(questions)) for name in metrics}
     for i, question in enumerate(questions):
+        if question.id not in texts:
+            continue
         golds = [gold for gold in question.answers or [] if _words(gold) or not version_2] or [""]
-        for name, (units, metric) in metrics.items() if question.id in texts else []:
+        for name, (units, metric) in metrics.items():
             guess = units(texts[question.id])
-            scores[name][i] = 100 * max(metric(guess, units(gold)) for gold in golds)
-            scores[name][i] *= version_2 or name != "f1" or bool(guess)  # 1.1's script gives two empty answers no F1
+            if guess or version_2 or name != "f1":  # 1.1's script gives two empty answers no F1
+                scores[name][i] = 100 * max(metric(guess, units(gold)) for gold in golds)
     return scores
 
 
@@ -601,7 +611,9 @@ def score(questions: list[Question], texts: dict[str, str]) -> dict[str, float]:
     """What the official scripts print."""
     scores = question_scores(questions, texts)
     answerable = np.array([bool(question.answers) for question in questions])
-    groups = {"": answerable | True} | ({} if answerable.all() else {"HasAns_": answerable, "NoAns_": ~answerable})
+    groups = {"": np.ones_like(answerable)}
+    if not answerable.all():
+        groups |= {"HasAns_": answerable, "NoAns_": ~answerable}
     results: dict[str, float] = {}
     for prefix, members in groups.items():
         if members.any():
@@ -695,7 +707,7 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
         return False
     if job.rank == 0:
         save_model(run.folder / "model", SavedModel(model.encoder.config, model.state_dict(), tokenizer, info))
-    dist.all_reduce(torch.zeros(1))  # the others wait for that folder, which they read next
+    wait_for_ranks()  # they read that folder next
     return True
 
 
@@ -703,20 +715,25 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
 
 
 def _load_start(args: argparse.Namespace) -> SavedModel:
-    """The model that the command names, or the output folder's own: to resume, or if the named one can't answer."""
+    """The model to train or to answer with."""
     if args.do_train and list_checkpoints(args.output_dir):
-        return load_model(str(args.output_dir))
-    source = args.param_checkpoint or args.backbone_path
-    has_own = not args.do_train and args.output_dir and (args.output_dir / "model").exists()
-    if not source and not has_own and (args.model_name or "").startswith("google_electra_"):
-        source = f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator"
-    if source:
-        saved = load_model(str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source)
-        if args.param_checkpoint or not has_own or any(name.startswith("head.") for name in saved.weights):
-            return saved
-    if not has_own:
-        raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
-    return load_model(str(args.output_dir / "model"))
+        return load_model(str(args.output_dir))  # a run that resumes
+    if not args.do_train and not args.param_checkpoint and args.output_dir and (args.output_dir / "model").exists():
+        # A training command repeated with --do_eval alone still names its backbone, which can't answer.
+        named = _load_named(args.backbone_path) if args.backbone_path else None
+        if named and any(name.startswith("head.") for name in named.weights):
+            return named
+        return load_model(str(args.output_dir / "model"))
+    if source := args.param_checkpoint or args.backbone_path:
+        return _load_named(source)
+    if (args.model_name or "").startswith("google_electra_"):
+        return load_model(f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator")
+    raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
+
+
+def _load_named(source: str) -> SavedModel:
+    """A fine-tuning run stands for its model folder, which has the tuned no-answer threshold."""
+    return load_model(str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source)
 
 
 def _fill_defaults(args: argparse.Namespace, saved: SavedModel, labelled: list[Question]) -> None:
@@ -785,16 +802,9 @@ def _evaluate(saved: SavedModel, questions: list[Question], windows: list[Window
         return results
     metric = ("best_" if "best_f1" in results else "") + ("char_f1" if "char_f1" in results else "f1")
     if args.all_evaluate:
-        each = {}
-        for file in list_checkpoints(args.output_dir):
-            each[file.name] = _answer_file(load_model(str(file)), questions, windows, job, None)
-            say(f"{file.name}: {json.dumps(each[file.name])}")
-        best = max(each, key=lambda name: each[name][metric])
-        say(f"best checkpoint: {best}")
-        if job.rank == 0:
-            write_json(args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
-    own = args.output_dir / "model"
-    if "best_f1" in results and Path(saved.source).resolve() == own.resolve() and not saved.info.get("null_threshold"):
+        _evaluate_checkpoints(questions, windows, metric, job)
+    own, untuned = args.output_dir / "model", saved.info.get("null_threshold", 0.0) == 0.0
+    if "best_f1" in results and untuned and Path(saved.source).resolve() == own.resolve():
         saved.info["null_threshold"] = results[f"{metric}_thresh"]
         say(f"saving the no-answer threshold {saved.info['null_threshold']:.4f} with {own}")
         if job.rank == 0:
@@ -802,6 +812,35 @@ def _evaluate(saved: SavedModel, questions: list[Question], windows: list[Window
     if job.rank == 0:
         write_json(args.output_dir / "results.json", results)
     return results
+
+
+def _evaluate_checkpoints(questions: list[Question], windows: list[Window], metric: str, job: Job) -> None:
+    each = {}
+    for file in list_checkpoints(job.args.output_dir):
+        each[file.name] = _answer_file(load_model(str(file)), questions, windows, job, None)
+        say(f"{file.name}: {json.dumps(each[file.name])}")
+    best = max(each, key=lambda name: each[name][metric])
+    say(f"best checkpoint: {best}")
+    if job.rank == 0:
+        write_json(job.args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
+
+
+def _answer_one(saved: SavedModel, text: str, context: str, job: Job) -> str:
+    one = [Question("0", _whole_characters(text), _whole_characters(context), None)]
+    windows, sep = make_windows(one, saved.tokenizer, job.args)[0], special_ids(saved.tokenizer).sep
+    predictions = predict(_build_reader(saved, job.args, job), windows, sep, job)
+    return answer_texts(one, predictions, _threshold(saved, job.args))["0"]
+
+
+def _open_run(windows: list[Window], job: Job) -> Run:
+    args = job.args
+    rows = (np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
+    settings: dict[str, Any] = {"script": "finetune_squad"} | {name: getattr(args, name) for name in _RECIPE}
+    settings |= {"data": fingerprint(rows), "global_batch_size": job.global_batch(32)}
+    run = Run(args.output_dir, settings, args)
+    if not run.saved_step and (run.folder / "model" / "config.json").exists():
+        raise UserError(f"{run.folder / 'model'} holds a model from another run; choose another --output_dir")
+    return run
 
 
 def _score_file(path: Path, questions: list[Question]) -> None:
@@ -829,16 +868,13 @@ def main(argv: list[str] | None = None) -> None:
     job, run = Job(args), None
 
     if training:
-        rows = (np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
-        settings: dict[str, Any] = {"script": "finetune_squad"} | {name: getattr(args, name) for name in _RECIPE}
-        settings |= {"data": fingerprint(rows), "global_batch_size": job.global_batch(32)}
         model = _build_reader(saved, args, job, training=True)
-        run = Run(args.output_dir, settings, args)
-        if not run.saved_step and (run.folder / "model" / "config.json").exists():
-            raise UserError(f"{run.folder / 'model'} holds a model from another run; choose another --output_dir")
+        run = _open_run(windows, job)
         if run.finished:
             say(f"{run.folder} is finished, at step {run.saved_step}; to score it again pass --do_eval alone")
-            run, dev = None, [] if (args.output_dir / "results.json").exists() else dev
+            run = None  # nothing more goes into its log
+            if (args.output_dir / "results.json").exists():
+                dev = []
         elif not train(model, saved.tokenizer, windows, job, run):
             return
         del model
@@ -854,10 +890,7 @@ def main(argv: list[str] | None = None) -> None:
         prefix = "test_" if args.do_eval or (args.output_dir / "results.json").exists() else ""
         _answer_file(saved, test, make_windows(test, saved.tokenizer, args)[0], job, prefix)
     if args.question is not None:
-        one = [Question("0", _whole_characters(args.question), _whole_characters(args.context), None)]
-        windows, sep = make_windows(one, saved.tokenizer, args)[0], special_ids(saved.tokenizer).sep
-        predictions = predict(_build_reader(saved, args, job), windows, sep, job)
-        say(answer_texts(one, predictions, _threshold(saved, args))["0"] or "(no answer)")
+        say(_answer_one(saved, args.question, args.context, job) or "(no answer)")
 
 
 if __name__ == "__main__":

@@ -100,6 +100,7 @@ class Preset(NamedTuple):
     muon_lr: float
 
 
+# Config(layers, hidden, heads, intermediate, embedding), then the other fields in the order above.
 PRESETS = {
     "tiny": Preset(Config(2, 128, 2, 512, 128), 1 / 2, 32, 1e-3, 100, 2_000, 0.15, 1e-3, 0.8, 6e-3),
     "small": Preset(Config(12, 256, 4, 1024, 128), 1 / 4, 128, 5e-4, 10_000, 1_000_000, 0.15, 3e-4, 0.8, 1e-3),
@@ -199,7 +200,7 @@ def mask_tokens(
         noise = noise.gather(2, first[:, None].expand_as(noise))
         candidates = _choose_words(noise[:, 0], first, starts, candidates, count)
         count = candidates.sum(1, keepdim=True)
-    positions = noise[:, 0].masked_fill(~candidates, 2).topk(slots, largest=False).indices
+    positions = noise[:, 0].masked_fill(~candidates, math.inf).topk(slots, largest=False).indices
     used = torch.arange(slots, device=ids.device) < count
     hidden = used & (noise[:, 1].gather(1, positions) < replace_prob)
     return ids.scatter(1, positions, ids.gather(1, positions).masked_fill(hidden, special.mask)), positions, used
@@ -354,9 +355,19 @@ class Discriminator(nn.Module):
 # ---- The optimiser ---------------------------------------------------------------------------------------------------
 
 
+_MUON_MOMENTUM = 0.95
+_MUON_RMS = 0.2  # of an update before the rate: about Adam's, so that one rate serves both
+_LOSS_SCALE_GROWTH = 2000  # good steps in a row after which float16's loss scale doubles
+
+
 def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
     """The paper's schedule, with steps counted from 0. Warm-up and decay multiply."""
     return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
+
+
+def _is_hidden_matrix(name: str, p: Tensor) -> bool:
+    """Muon's share: every linear map between hidden states. Tables and heads with one output stay with Adam."""
+    return p.ndim == 2 and len(p) > 1 and "embeddings" not in name
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -375,7 +386,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Optimizer:
     """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
 
-    With `muon`, the hidden matrices take orthogonalised momentum steps of the size that Adam's would have.
+    With `muon`, the hidden matrices take orthogonalised momentum steps, at the same rate.
     A step with a non-finite gradient changes no weight. Nothing here waits for the device.
     """
 
@@ -392,15 +403,15 @@ class Optimizer:
         groups: dict[tuple[float, float], list[Tensor]] = {}
         self._state: dict[str, dict[str, Tensor]] = {}
         self._matrices: dict[tuple[torch.Size, float], list[str]] = {}  # Muon's, by shape, to be stepped together
-        self._wd = args.wd
+        self._wd, device = args.wd, next(model.parameters()).device
         for name, p in self.parameters.items():
             multiplier = (multipliers or {}).get(name, 1.0)
-            if muon and p.ndim == 2 and len(p) > 1 and "embeddings" not in name:
+            if muon and _is_hidden_matrix(name, p):
                 self._matrices.setdefault((p.shape, multiplier), []).append(name)
                 self._state[name] = {"momentum": torch.zeros_like(p)}
-            else:  # so late in the count, stock AdamW's bias correction is exactly 1
-                groups.setdefault((args.wd * (p.ndim > 1), multiplier), []).append(p)
-                late = torch.tensor(1e9, device=p.device)
+            else:
+                groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
+                late = torch.tensor(1e9, device=device)  # a count of steps that makes AdamW's bias correction 1
                 self._state[name] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
         self.adam = torch.optim.AdamW(
             [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
@@ -409,10 +420,10 @@ class Optimizer:
             fused=True,
         )
         self.adam.state.update({self.parameters[name]: state for name, state in self._state.items() if "step" in state})
-        self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=p.device)  # multiply the loss by this
-        self.good_steps = torch.tensor(0, device=p.device)  # in a row
-        self.bad_steps = torch.tensor(0, device=p.device)  # in a row
-        self._skipped = torch.tensor(0, device=p.device)  # since the last check
+        self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=device)  # multiply the loss by this
+        self.good_steps = torch.tensor(0, device=device)  # in a row
+        self.bad_steps = torch.tensor(0, device=device)  # in a row
+        self._skipped = torch.tensor(0, device=device)  # since the last check
 
     def step(self, lr: float) -> Tensor:
         """Update the weights, clear the gradients and return their norm before clipping."""
@@ -432,7 +443,7 @@ class Optimizer:
         self.good_steps, self.bad_steps = (self.good_steps + 1) * good, (self.bad_steps + 1) * ~good
         self._skipped += ~good
         if self.scale_loss:
-            self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % 2000 == 0), 0.5)
+            self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % _LOSS_SCALE_GROWTH == 0), 0.5)
         return norm
 
     @torch.no_grad()
@@ -440,8 +451,8 @@ class Optimizer:
         weights: list[Any] = [self.parameters[name] for name in names]
         momenta = [self._state[name]["momentum"] for name in names]
         gradient, old = torch.stack([p.grad for p in weights]) / grad_scale, torch.stack(momenta)
-        momentum = old.lerp(gradient, 0.05).where(good, old)
-        update = orthogonalise(gradient.lerp(momentum, 0.95)) * (0.2 * math.sqrt(max(old.shape[1:])))
+        momentum = old.lerp(gradient, 1 - _MUON_MOMENTUM).where(good, old)
+        update = orthogonalise(gradient.lerp(momentum, _MUON_MOMENTUM)) * (_MUON_RMS * math.sqrt(max(old.shape[1:])))
         update = (update + self._wd * torch.stack(weights)).where(good, 0)
         torch._foreach_copy_(momenta, momentum.unbind())
         torch._foreach_add_(weights, update.unbind(), alpha=-lr)
@@ -631,6 +642,7 @@ def _locate(source: str, patterns: list[str]) -> Path:
 
 # ---- Tokenizers ------------------------------------------------------------------------------------------------------
 
+UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")  # Thai, Lao, kana, Han
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.txt", "tokenizer_config.json"]
 _SPECIAL_TOKENS = {
     "pad": ("[PAD]", "<pad>"),
@@ -1018,7 +1030,7 @@ class Run:
                 torch.save(state | {"model": dict(model.state_dict())} | optimizer.state_dict(), file)
             for old in list_checkpoints(self.folder)[: -self._keep]:
                 old.unlink()
-        dist.all_reduce(torch.zeros(1))  # a rank that left early could get the writer killed
+        wait_for_ranks()  # a rank that left early could get the writer killed
         self.saved_step = step
 
     def finish(self) -> None:
@@ -1035,6 +1047,11 @@ def say(message: str) -> None:
         with contextlib.suppress(OSError):
             tqdm.write(message)
             sys.stdout.flush()
+
+
+def wait_for_ranks() -> None:
+    """A barrier that needs no GPU."""
+    dist.all_reduce(torch.zeros(1))
 
 
 class Progress(contextlib.AbstractContextManager["Progress"]):
@@ -1320,7 +1337,8 @@ def memory_advice(flag: str, rows: int) -> Iterator[None]:
 def clean_exit() -> Iterator[None]:
     """Decorates a script's main: what the user can mend ends in one message, and only a bug in a traceback."""
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(errors="backslashreplace")  # any text prints in any locale
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # any text prints in any locale
     try:
         yield
     except KeyboardInterrupt:

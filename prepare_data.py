@@ -18,6 +18,7 @@ import io
 import itertools
 import json
 import lzma
+import math
 import os
 import random
 import re
@@ -41,6 +42,7 @@ from model import (
     FORMAT_VERSION,
     SHARE,
     SHARE_BELOW_ONE,
+    UNSPACED,
     WHOLE,
     Parser,
     SpecialIds,
@@ -386,7 +388,6 @@ def _code_points(text: str) -> np.ndarray:
 
 # ---- Lines to tokens -------------------------------------------------------------------------------------------------
 
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")  # Thai, Lao, kana, Han
 _HANGUL = re.compile("[\uac00-\ud7af]")
 
 
@@ -447,9 +448,9 @@ def _word_starts(text: str, encoding: Any, counts: Counter[str]) -> list[bool]:
         return []
     spaces = [space.start() for space in re.finditer(r"\s+", text)]  # a space goes with the word after it
     starts = np.diff(np.searchsorted(spaces, [begin for begin, _ in encoding.offsets], "right"), prepend=-1) != 0
-    if unspaced := len(_UNSPACED.findall(text)):
+    if unspaced := len(UNSPACED.findall(text)):
         counts["unspaced characters"] += unspaced
-        counts["unspaced words"] += sum(1 for word in text.split() if _UNSPACED.search(word))
+        counts["unspaced words"] += sum(1 for word in text.split() if UNSPACED.search(word))
         if counts["unspaced characters"] > 10**6:
             _check_segmented(counts)  # don't read a large corpus to its end only to refuse it
     elif not _HANGUL.search(text):
@@ -490,7 +491,7 @@ class RowBuilder:
 
     def _build(self) -> _Line:
         row = _Line([self._special.cls], [True])
-        half = 2**62 if self._random.random() < 0.1 else (self._target - 3) // 2  # a tenth of rows have one segment
+        half = math.inf if self._random.random() < 0.1 else (self._target - 3) // 2  # a tenth aim at one segment
         self._take(row)
         while self._lines and len(row.ids) < self._length - 1:
             size = len(row.ids) - 1
@@ -652,26 +653,51 @@ def _holds(folder: Path, settings: dict[str, Any]) -> bool:
     return all(sizes.get(entry["file"]) == entry["bytes"] for entry in entries)
 
 
+def _input_files(args: argparse.Namespace) -> dict[str, list[Path]]:
+    """The files of each split. One that both flags name is held out."""
+    train, valid = find_files(args.input, args.output), find_files(args.valid_input or [], args.output)
+    held_out = {file.resolve() for file in valid}
+    train = [file for file in train if file.resolve() not in held_out]
+    if not train:
+        raise UserError(f"--input {' '.join(args.input)} holds no text files besides held-out ones; check the path")
+    if args.valid_input and not valid:
+        raise UserError(f"--valid_input {' '.join(args.valid_input)} holds no text files; check the path")
+    return {"train": train, "valid": valid}
+
+
+def _settings(args: argparse.Namespace, files: dict[str, list[Path]], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """All that decides the shards, so that a repeated command can tell that its work is done."""
+    ignored = ("input", "valid_input", "output", "tokenizer", "num_process", "overwrite")
+    settings = {name: value for name, value in vars(args).items() if name not in ignored}
+    stamps = [[(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in group] for group in files.values()]
+    settings["input"] = fingerprint([ascii(stamps).encode(), tokenizer.to_str().encode() if tokenizer else b""])
+    return settings
+
+
+def _new_tokenizer(files: list[Path], args: argparse.Namespace) -> Tokenizer:
+    sample = sample_lines(read_lines(files, args, "sampling"))
+    say(f"training the vocabulary on {sum(map(len, sample)):,} characters")
+    return train_tokenizer(sample, args.vocab_size or 30522, not args.no_lower_case)
+
+
+def _move_in(staging: Path, output: Path) -> None:
+    """Old shards go only once the new are complete. The manifest goes first and arrives last."""
+    for file in _shard_files(output):
+        file.unlink()
+    for file in reversed(_shard_files(staging)):
+        file.replace(output / file.name)
+    staging.rmdir()
+
+
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     if args.num_process:
         os.environ["RAYON_NUM_THREADS"] = str(args.num_process)
-    output, staging = args.output, args.output / ".partial"
-    files = {"train": find_files(args.input, output), "valid": find_files(args.valid_input or [], output)}
-    held_out = {file.resolve() for file in files["valid"]}
-    files["train"] = [file for file in files["train"] if file.resolve() not in held_out]
-    if not files["train"]:
-        raise UserError(f"--input {' '.join(args.input)} holds no text files besides held-out ones; check the path")
-    if args.valid_input and not held_out:
-        raise UserError(f"--valid_input {' '.join(args.valid_input)} holds no text files; check the path")
+    files = _input_files(args)
     tokenizer = load_tokenizer(args.tokenizer, args.no_lower_case) if args.tokenizer else None
-
-    ignored = ("input", "valid_input", "output", "tokenizer", "num_process", "overwrite")
-    settings = {name: value for name, value in vars(args).items() if name not in ignored}
-    stamps = [[(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in group] for group in files.values()]
-    settings["input"] = fingerprint([ascii(stamps).encode(), tokenizer.to_str().encode() if tokenizer else b""])
-    is_new = not output.exists()
+    settings = _settings(args, files, tokenizer)
+    output, staging, is_new = args.output, args.output / ".partial", not args.output.exists()
     with lock_folder(output):
         whole = (output / "manifest.json").exists()
         if whole and not args.overwrite and _holds(output, settings):
@@ -684,22 +710,13 @@ def main(argv: list[str] | None = None) -> None:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
-            if tokenizer is None:
-                sample = sample_lines(read_lines(files["train"], args, "sampling"))
-                say(f"training the vocabulary on {sum(map(len, sample)):,} characters")
-                tokenizer = train_tokenizer(sample, args.vocab_size or 30522, not args.no_lower_case)
-                del sample
+            tokenizer = tokenizer or _new_tokenizer(files["train"], args)
             manifest = write_shards(staging, files, tokenizer, args) | {"settings": settings}
             write_json(staging / "manifest.json", manifest)
         except BaseException:
             shutil.rmtree(output if is_new else staging, ignore_errors=True)
             raise
-        # Old shards go only now that the new are complete. The manifest goes first and arrives last.
-        for file in _shard_files(output):
-            file.unlink()
-        for file in reversed(_shard_files(staging)):
-            file.replace(output / file.name)
-        staging.rmdir()
+        _move_in(staging, output)
     _report(output, manifest, tokenizer)
 
 

@@ -262,7 +262,8 @@ def load_batch(corpus: Corpus, shards: Shards, places: range, size: int, job: Jo
     # Each place owns a stretch of one random stream, so its noise doesn't depend on which rank or pass it falls to.
     stream = np.random.PCG64(seed)
     stream.advance(places.start * 3 * corpus.length)
-    noise = job.to_device((stream.random_raw((size, 3, corpus.length)) >> 40).astype(np.float32) / 2**24)
+    bits = stream.random_raw((size, 3, corpus.length)) >> 40  # 24 of them, which float32 holds exactly
+    noise = job.to_device(bits.astype(np.float32) / 2**24)  # [rows, (position, hiding, sample), length]
 
     def filled(array: np.ndarray, value: int) -> Tensor:
         return F.pad(job.to_device(array), (0, 0, 0, size - len(rows)), value=value)
@@ -321,6 +322,16 @@ class Electra(nn.Module):
 def build_model(args: argparse.Namespace, corpus: Corpus) -> tuple[Electra, dict[str, int]]:
     """Networks of the preset's shape, or the ones that the --init flags name; and the longest rows they will know."""
     starts = _load_starts(args, corpus)
+    torch.manual_seed(args.seed)
+    model = Electra(_configs(args, corpus, starts), args)
+    if starts:
+        _fill_from(starts, model)
+    lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
+    return model, {"trained_length": max(lengths)}
+
+
+def _configs(args: argparse.Namespace, corpus: Corpus, starts: dict[str, SavedModel]) -> dict[str, Config]:
+    """The shape of each network, the one that will be fine-tuned first."""
     main_part = "generator" if args.objective == "mlm" else "discriminator"
     if main_part in starts and args.config_overrides:
         raise UserError(f"the shape comes from {starts[main_part].source}; drop --config_overrides")
@@ -335,28 +346,27 @@ def build_model(args: argparse.Namespace, corpus: Corpus) -> tuple[Electra, dict
     # The tables are shared, so a saved network dictates their shape to a new one. Positions grow to fit the rows.
     donors = [saved.config for saved in starts.values()] or [config]
     shared = {name: getattr(donors[0], name) for name in ("vocab_size", "embedding_size", "type_vocab_size")}
-    if any(getattr(donors[-1], name) != value for name, value in shared.items()):
+    if any(getattr(donor, name) != value for donor in donors for name, value in shared.items()):
         raise UserError(
             "--init_generator and --init_discriminator can't share embeddings, as their tables differ in "
             "size; give a pair that was trained together, or only one of them"
         )
     shared["max_position_embeddings"] = max(corpus.length, *(donor.max_position_embeddings for donor in donors))
-    torch.manual_seed(args.seed)
-    model = Electra({part: with_dropout(replace(c, **shared), args) for part, c in configs.items()}, args)
+    return {part: with_dropout(replace(config, **shared), args) for part, config in configs.items()}
 
-    for part in reversed(configs if starts else {}):  # the discriminator comes last, so its embeddings win
-        network, name = model.get_submodule(part), "encoder.embeddings.position.weight"
+
+def _fill_from(starts: dict[str, SavedModel], model: Electra) -> None:
+    for part in reversed(model.configs):  # the discriminator comes last, so its embeddings win
         if part not in starts:
             say(f"{part}: new weights, apart from the shared embeddings")
             continue
-        saved, table = starts[part], network.get_parameter(name).detach()
+        saved, network, name = starts[part], model.get_submodule(part), "encoder.embeddings.position.weight"
+        table = network.get_parameter(name).detach()
         known = saved.weights.get(name, table)
         if len(known) < len(table):
             say(f"{part}: positions {len(known)} to {len(table) - 1} are new")
             saved = replace(saved, weights=saved.weights | {name: torch.cat([known, table[len(known) :]])})
         say(f"{part}: from {saved.source}; new weights: {', '.join(saved.load_into(network)) or 'none'}")
-    lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
-    return model, {"trained_length": max(lengths)}
 
 
 def _override(config: Config, text: str | None) -> Config:
@@ -368,7 +378,7 @@ def _override(config: Config, text: str | None) -> Config:
             changes[name] = kinds[name](value)
         except (KeyError, ValueError):
             raise UserError(f"--config_overrides has {item!r}; write NAME=NUMBER, with: {', '.join(kinds)}") from None
-    if config.type_vocab_size > changes.get("type_vocab_size", 2):
+    if changes.get("type_vocab_size", 2) < 2:
         raise UserError("rows have two segments; leave type_vocab_size at 2 or more in --config_overrides")
     return replace(config, **changes)
 
@@ -393,7 +403,7 @@ def _model_for(checkpoint: dict[str, Any], args: argparse.Namespace) -> Electra:
 
 
 def summarise(sums: Tensor, model: Electra) -> dict[str, float]:
-    """The metrics of every rank's _SUMS together. What is undefined is NaN."""
+    """Add up every rank's _SUMS, in place, and return their metrics. What is undefined is NaN."""
     dist.all_reduce(sums)
     slots, gen_loss, gen_correct, tokens, disc_loss, replaced, called, called_right = sums.cpu()
     metrics = {
@@ -421,12 +431,19 @@ def _show_sample(ids: Tensor, corrupted: Tensor, calls: Tensor, corpus: Corpus) 
     say(f"sample ([original>replacement], * if called replaced): {' '.join(words[:48])}")
 
 
+def _histogram(calls: Tensor, replaced: Tensor, real: Tensor) -> Tensor:
+    """Counts [2, bins] of the logits of kept and of replaced tokens. Unlike an AUC, they add up over ranks."""
+    bins = ((calls / 4).sigmoid() * _AUC_BINS).long().clamp(0, _AUC_BINS - 1)  # the 4 keeps confident calls apart
+    counts = torch.zeros(2 * _AUC_BINS, dtype=torch.float64, device=calls.device)
+    return counts.index_add_(0, (bins + _AUC_BINS * replaced).flatten(), real.flatten().double()).view(2, -1)
+
+
 @torch.no_grad()
 def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, float] | None:
     """Held-out metrics, on the same rows and masks every time and for every seed. None if told to stop on the way."""
     rows = min(corpus.valid.rows, max(1, _EVAL_TOKENS // corpus.length))
     sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=job.device)
-    histogram = torch.zeros(2 * _AUC_BINS, dtype=torch.float64, device=job.device)
+    histogram = torch.zeros(2, _AUC_BINS, dtype=torch.float64, device=job.device)
     for first in range(0, rows, micro * job.world):
         if job.should_stop():
             return None
@@ -434,16 +451,15 @@ def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, 
         with job.autocast(), torch.compiler.set_stance("force_eager"):  # too brief to repay a compile of its own
             _, batch_sums, calls, corrupted = model.eval()(batch, torch.ones(2, device=job.device))
         sums += batch_sums
-        bins = ((calls / 4).sigmoid() * _AUC_BINS).long().clamp(0, _AUC_BINS - 1) + _AUC_BINS * (corrupted != batch.ids)
-        histogram.index_add_(0, bins.flatten(), batch.real.flatten().double())
+        histogram += _histogram(calls, corrupted != batch.ids, batch.real)
         if first == 0:
             _show_sample(batch.ids[0], corrupted[0], calls[0], corpus)
     model.train()
     metrics = summarise(sums, model)
     if model.discriminator:
         dist.all_reduce(histogram)
-        kept, swapped = histogram.view(2, -1)
-        metrics["disc_auc"] = float((swapped * (kept.cumsum(0) - kept / 2)).sum() / (kept.sum() * swapped.sum()))
+        kept, replaced = histogram
+        metrics["disc_auc"] = float((replaced * (kept.cumsum(0) - kept / 2)).sum() / (kept.sum() * replaced.sum()))
     return metrics
 
 
@@ -513,7 +529,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
 
             if step % args.log_interval == 0 or step in (1, last):
                 optimizer.check(step, last)
-                metrics = summarise(sums, model) | {"lr": lr, "grad_norm": float(norm)}
+                metrics = summarise(sums, model) | {"lr": lr, "grad_norm": float(norm)}  # sums now hold all ranks'
                 steps, seconds, left = progress.lap()
                 run.log(step, "train", metrics | {"tokens_per_s": float(sums[_SUMS.index("tokens")]) / seconds}, left)
                 _warn_if_stuck(metrics, step - steps, step, args.warmup_steps)
