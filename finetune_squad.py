@@ -666,15 +666,17 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
     args, global_batch, sep = job.args, run.settings["global_batch_size"], special_ids(tokenizer).sep
     optimizer = make_optimizer(model, args, scale_loss=job.dtype == torch.float16)
     last = args.num_train_steps or math.ceil(args.epochs * len(windows) / global_batch)
-    micro = job.micro_batch(global_batch, model.encoder.config, args.max_seq_length)
+    config = model.encoder.config
+    micro = job.micro_batch(global_batch, config, args.max_seq_length)
     say(f"{last:,} steps of {global_batch} windows at rate {args.lr}; {job.world} x {job.device.type}, {job.dtype}")
+    say(f"dropout: {config.hidden_dropout_prob} on hidden states, {config.attention_probs_dropout_prob} on attention")
     step = run.resume(model, optimizer)
     stream = _shuffled(windows, args.seed, step * global_batch)
     info = {"trained_length": args.max_seq_length, "qa_head": args.qa_head}
     info |= {name: getattr(args, name) for name in _WINDOW_DEFAULTS}
     if args.version == "2.0":
         info["null_threshold"] = 0.0
-    contents = {"configs": {"reader": asdict(model.encoder.config)}, "tokenizer": tokenizer.to_str(), "info": info}
+    contents = {"configs": {"reader": asdict(config)}, "tokenizer": tokenizer.to_str(), "info": info}
     if args.compile:
         job.compile(model, dynamic=True)
 
@@ -706,7 +708,7 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
         say(f"stopped at step {step} of {last}; run the same command to go on")
         return False
     if job.rank == 0:
-        save_model(run.folder / "model", SavedModel(model.encoder.config, model.state_dict(), tokenizer, info))
+        save_model(run.folder / "model", SavedModel(config, model.state_dict(), tokenizer, info))
     wait_for_ranks()  # they read that folder next
     return True
 

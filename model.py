@@ -970,12 +970,12 @@ class Run:
         self.saved_step: int = self.state.get("step", 0)
         self.finished = finished_at == str(self.saved_step)
         if self.state:
-            saved = self.state["settings"]
+            saved = settings | self.state["settings"]  # a flag that is newer than the checkpoint is checked from now on
             for key, value in settings.items():
                 derived = key == "global_batch_size" and not args.global_batch_size  # then the saved one wins
-                if saved.get(key) != value and not derived:
+                if saved[key] != value and not derived:
                     raise UserError(
-                        f"{folder} holds a run with {key} = {saved.get(key)}, and this command has {value}."
+                        f"{folder} holds a run with {key} = {saved[key]}, and this command has {value}."
                         " Repeat the command that started it, or choose another --output_dir"
                     )
             self.settings = saved
@@ -1130,7 +1130,7 @@ def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) 
     flag("--do_train", bool, False, "train; with neither this nor --do_eval, both are done where there is data")
     flag("--do_eval", bool, False, "evaluate")
     flag("--global_batch_size", COUNT, None, "rows per update, over all processes")
-    flag("--batch_size", COUNT, None, "rows per process per forward pass (default: by the device's memory)")
+    flag("--batch_size", COUNT, None, "most rows per process per forward pass (default: by the device's memory)")
     flag("--num_accumulated", COUNT, None, "passes per update; with --batch_size it sets the global batch")
     flag("--num_train_steps", COUNT, None, "updates in all")
     flag("--lr", POSITIVE, None, "peak learning rate (default: the preset's)")
@@ -1138,8 +1138,18 @@ def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) 
     flag("--adam_betas", _betas, [[0.9, 0.999]], "two decay rates, as 0.9,0.999", nargs="+")
     flag("--adam_epsilon", POSITIVE, 1e-6, "added outside the root")
     flag("--max_grad_norm", NON_NEGATIVE, 1.0, "clip the whole gradient to this norm; 0 for no clip")
-    flag("--hidden_dropout_prob", SHARE_BELOW_ONE, None, "dropout on hidden states (default: the model's, 0.1)")
-    flag("--attention_dropout_prob", SHARE_BELOW_ONE, None, "dropout on attention (default: the model's, 0.1)")
+    flag(
+        "--hidden_dropout_prob",
+        SHARE_BELOW_ONE,
+        None,
+        "dropout on hidden states (default: a saved model's own, else 0.1)",
+    )
+    flag(
+        "--attention_dropout_prob",
+        SHARE_BELOW_ONE,
+        None,
+        "dropout on attention (default: a saved model's own, else 0.1)",
+    )
     flag("--log_interval", COUNT, 100, "steps between log lines")
     flag("--tensorboard", bool, False, "also write the metrics to OUTPUT_DIR/tensorboard")
     flag("--save_interval", COUNT, save_interval, "steps between checkpoints")
@@ -1229,12 +1239,14 @@ class Job:
         return args.global_batch_size or derived or default
 
     def micro_batch(self, global_batch: int, config: Config, length: int) -> int:
-        """Rows per forward pass: --batch_size, else this rank's share in equal parts that should fit its device."""
+        """Rows per forward pass: this rank's share in equal parts of at most --batch_size, or of what should fit."""
         share, tokens = math.ceil(global_batch / self.world), 2048
         if self.device.type == "cuda":  # about 60 bytes per token, layer and unit are live, and the rest is headroom
             tokens = self._memory // (160 * config.num_hidden_layers * config.hidden_size + 4 * config.vocab_size)
-        passes = self.args.num_accumulated or math.ceil(share / max(1, tokens // length))
-        return min(share, self.args.batch_size or math.ceil(share / passes))
+        if self.args.num_accumulated and not self.args.batch_size:
+            return math.ceil(share / self.args.num_accumulated)
+        passes = math.ceil(share / (self.args.batch_size or max(1, tokens // length)))
+        return math.ceil(share / passes)
 
     def to_device(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -1250,8 +1262,11 @@ class Job:
     def compile(self, model: nn.Module, dynamic: bool = False) -> None:
         """Compile in place, which keeps the state dict's keys: whole on a GPU, one reused layer per shape on a CPU."""
         cuda = self.device.type == "cuda"
-        if not shutil.which(os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")):
-            return say("note: found no C++ compiler, so the model runs eagerly; install g++ to compile it")
+        compiler = os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")
+        if not shutil.which(compiler):
+            return say(
+                f"note: found no {'C' if cuda else 'C++'} compiler, so the model runs eagerly; install {compiler}"
+            )
         say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
         # Cutting the graph lets the exchange overlap the backward pass, but symbolic shapes can fail at the cuts.
         torch._dynamo.config.optimize_ddp = cuda and self.world > 1 and not dynamic

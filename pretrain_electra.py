@@ -565,7 +565,7 @@ def _evaluate_run(args: argparse.Namespace, corpus: Corpus, job: Job) -> None:
         raise UserError(f"{args.output_dir} is not a pre-training run; evaluate it with finetune_squad.py")
     if parse_tokenizer(state["tokenizer"], file).get_vocab() != corpus.tokenizer.get_vocab():
         raise UserError(f"{file} has another vocabulary than the shards; give the --data that it was trained on")
-    vars(args).update({name: state["settings"][name] for name in _RECIPE})
+    vars(args).update({name: state["settings"][name] for name in _RECIPE if name in state["settings"]})
     corpus = Corpus(args)  # checked again, against those settings
     model = _model_for(state, args)
     if corpus.length > model.config.max_position_embeddings:
@@ -598,9 +598,9 @@ def main(argv: list[str] | None = None) -> None:
     settings["global_batch_size"] = job.global_batch(PRESETS[args.model_name].global_batch_size)
     run = Run(args.output_dir, settings, args)
     if run.finished:
+        flags = "--init_generator" if args.objective == "mlm" else "--init_discriminator and --init_generator"
         return say(
-            f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run from it "
-            "with --init_discriminator and --init_generator"
+            f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run with {flags}"
         )
     if model is None:
         model, info = _model_for(run.state, args), run.state["info"]

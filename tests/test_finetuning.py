@@ -121,3 +121,9 @@ def test_q7_the_dev_file_is_checked_first_and_the_model_saved_before_scoring(tmp
     assert (tmp_path / "out/model/config.json").exists() and not (tmp_path / "out/FINISHED").exists()
     run(*command)
     assert load(tmp_path / "out/results.json")["total"] == 24 and len(records(tmp_path / "out")) == 1
+
+
+def test_the_dropout_that_comes_from_the_backbone_is_shown(tmp_path, shards, squad):
+    run(*samples.pretraining(shards, tmp_path / "run", steps=1), *samples.NO_DROPOUT)
+    output = run(*samples.finetuning(tmp_path / "run", squad, tmp_path / "qa", steps=1), "--hidden_dropout_prob", 0.1)
+    assert "dropout: 0.1 on hidden states, 0.0 on attention" in output

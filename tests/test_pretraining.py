@@ -245,3 +245,28 @@ def test_r10_a_shard_cut_while_it_is_mapped_is_named(tmp_path, shards):
     (folder / "train-00000.npy").write_bytes(b"")
     with pytest.raises(model.UserError, match="train-00000.npy is cut short"):
         train.read(np.arange(3))
+
+
+@pytest.mark.parametrize(
+    "flags, rows",
+    [
+        ("--batch_size 96", 64),
+        ("--batch_size 50", 43),
+        ("--batch_size 500", 128),
+        ("--num_accumulated 4", 32),
+        ("--num_accumulated 4 --batch_size 16", 16),
+    ],
+)
+def test_passes_are_equal_so_that_few_rows_are_filler(job_for, flags, rows):
+    job = job_for(pretrain_electra.parse_args(f"--data - --output_dir - {flags}".split()))
+    assert job.micro_batch(128, model.PRESETS["small"].config, 128) == rows
+
+
+@pytest.mark.parametrize("objective", ["electra", "mlm"])
+def test_a_finished_runs_advice_can_be_followed(tmp_path, shards, objective):
+    command = [*samples.pretraining(shards, tmp_path / "one", steps=1), "--objective", objective]
+    run(*command)
+    advised = [word for word in run(*command).split() if word.startswith("--init_")]
+    flags = ["--data", shards, "--output_dir", tmp_path / "two", "--model_name", "tiny", "--num_train_steps", 1]
+    flags += [word for flag in advised for word in (flag, tmp_path / "one")]
+    assert f"generator: from {tmp_path / 'one'}" in run("pretrain_electra", *flags, "--objective", objective)

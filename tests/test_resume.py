@@ -187,6 +187,18 @@ def test_r7_other_settings_are_refused_by_name(command, undisturbed, flag, value
     assert snapshot(undisturbed) == before
 
 
+def test_a_run_resumes_after_a_flag_is_added_to_the_recipe(tmp_path, command, undisturbed):
+    run(*command(tmp_path, steps=20), ranks=2, prelude=signal_at_step(3))
+    state = last_state(tmp_path)
+    del state["settings"]["wd"]
+    torch.save(state, checkpoints(tmp_path)[-1])
+    if command(tmp_path)[0] == "pretrain_electra":
+        assert '"step": 3' in run(*command(tmp_path, steps=20), "--do_eval")
+    assert "resuming from step 3" in run(*command(tmp_path, steps=20), ranks=2)
+    assert_same_weights(tmp_path, undisturbed)
+    assert "wd = " in refuse(*command(tmp_path, steps=20), "--wd", 0.5)
+
+
 def test_r7_moved_data_is_fine_and_other_data_is_not(tmp_path, corpus, shards, pretrained, squad):
     assert "is finished" in run(*samples.pretraining(shutil.copytree(shards, tmp_path / "moved"), pretrained))
     run(
