@@ -552,7 +552,8 @@ def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_ste
     if due and "disc_loss" in metrics and metrics["disc_loss"] > 0.99 * metrics["disc_constant_loss"]:
         say(
             f"warning: at step {step} the discriminator is within 1% of a constant guess. That is normal for the "
-            "first few thousand steps; if it lasts, start again with a lower --lr or --generator_units_scale"
+            "first few thousand steps; if it lasts, start again on shorter rows, or with a lower --lr or "
+            "--generator_units_scale"
         )
 
 

@@ -3,7 +3,8 @@
     python examples/plot_runs.py run other-run/metrics.jsonl --output curves.png
 
 Lines are held-out figures, and faint lines the training batches'. A discriminator has learnt something only where
-its loss is below its dashed line, the loss of always guessing the replaced rate.
+its loss is below its dashed line, the loss of always guessing the replaced rate. Metrics files joined with
+`cat` are drawn as one run, with the steps counted on.
 """
 
 import argparse
@@ -28,7 +29,18 @@ def read_records(path: Path) -> list[dict[str, Any]]:
                 records.append(record)
     if not records:
         sys.exit(f"error: {file} holds no metrics; give a run that has logged a step")
-    return records
+    return _count_on(records)
+
+
+def _count_on(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A run's own steps never fall, so where they do, the next run begins."""
+    counted, earlier, last = [], 0, 0
+    for record in records:
+        if record["step"] < last:
+            earlier += last
+        last = record["step"]
+        counted.append(record | {"step": earlier + last})
+    return counted
 
 
 def _curve(records: list[dict[str, Any]], split: str, metric: str) -> tuple[list[int], list[float]]:

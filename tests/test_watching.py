@@ -59,6 +59,13 @@ def test_the_plot_draws_the_logged_figures_and_the_constant_guess(tmp_path, pret
     assert "does not exist" in refuse("examples/plot_runs", tmp_path / "nothing")
 
 
+def test_joined_logs_are_drawn_as_one_run(tmp_path, pretrained):
+    (tmp_path / "joined.jsonl").write_text((pretrained / "metrics.jsonl").read_text() * 3)
+    script = runpy.run_path(str(ROOT / "examples/plot_runs.py"))
+    held_out, training = script["draw"]({"run": script["read_records"](tmp_path / "joined.jsonl")}).axes[0].lines
+    assert list(held_out.get_xdata()) == [8, 16, 24] and list(training.get_xdata()) == list(range(2, 25))
+
+
 def test_discriminators_are_compared_on_the_same_corrupted_rows(shards, pretrained):
     early = checkpoints(pretrained)[0]
     output = run("examples/compare_discriminators", "--data", shards, "--generator", pretrained, pretrained, early)
