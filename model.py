@@ -31,6 +31,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
+import tokenizers
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -1355,6 +1356,8 @@ def clean_exit() -> Iterator[None]:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # any text prints in any locale
     try:
+        if not tokenizers.__version__.startswith("0."):  # 1.0 has no trainers, and encodes through another class
+            raise UserError(f"tokenizers {tokenizers.__version__} is not supported; run: pip install 'tokenizers<1'")
         yield
     except KeyboardInterrupt:
         sys.exit(130)

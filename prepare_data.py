@@ -34,7 +34,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+import tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tqdm import tqdm
 
 from model import (
@@ -341,7 +342,7 @@ def train_tokenizer(sample: list[str], size: int, lower_case: bool) -> Tokenizer
     tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.decoder = normalizer, decoders.WordPiece()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), cut])
-    trainer = trainers.WordPieceTrainer(
+    trainer = tokenizers.trainers.WordPieceTrainer(
         vocab_size=size,
         special_tokens=specials + entries,  # fixing the alphabet's ids first makes the trainer break ties alike
         initial_alphabet=alphabet,

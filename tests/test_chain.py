@@ -118,3 +118,12 @@ def test_every_shared_question_file_runs(tmp_path, data):
         )
         assert results["total"] == len(texts) >= 1000
     assert files
+
+
+@pytest.mark.parametrize("script", ["prepare_data", "pretrain_electra", "extract_backbone", "finetune_squad"])
+def test_tokenizers_1_is_refused_with_the_remedy(script):
+    as_in_version_1 = "import tokenizers; tokenizers.__version__ = '1.0.0'; del tokenizers.trainers"
+    program = f"{as_in_version_1}; import runpy; runpy.run_module('{script}', run_name='__main__')"
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr == "error: tokenizers 1.0.0 is not supported; run: pip install 'tokenizers<1'\n"
