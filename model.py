@@ -357,7 +357,8 @@ class Discriminator(nn.Module):
 
 
 _MUON_MOMENTUM = 0.95
-_MUON_RMS = 0.2  # of an update before the rate: about Adam's, so that one rate serves both
+_MUON_RMS = 0.2  # of an update before the rate: about Adam's, so that their rates are comparable
+_MUON_ADAM_RATE = 1 / 3  # for the weights that stay with Adam; at Muon's full rate the generator learns more slowly
 _LOSS_SCALE_GROWTH = 2000  # good steps in a row after which float16's loss scale doubles
 
 
@@ -387,7 +388,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Optimizer:
     """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
 
-    With `muon`, the hidden matrices take orthogonalised momentum steps, at the same rate.
+    With `muon`, the hidden matrices take orthogonalised momentum steps, and Adam moves the rest at a lower rate.
     A step with a non-finite gradient changes no weight. Nothing here waits for the device.
     """
 
@@ -403,14 +404,16 @@ class Optimizer:
         self.max_grad_norm, self.scale_loss = args.max_grad_norm or math.inf, scale_loss
         groups: dict[tuple[float, float], list[Tensor]] = {}
         self._state: dict[str, dict[str, Tensor]] = {}
-        self._matrices: dict[tuple[torch.Size, float], list[str]] = {}  # Muon's, by shape, to be stepped together
+        self._matrices: dict[tuple[torch.Size, int, float], list[str]] = {}  # Muon's, in sets that step together
         self._wd, device = args.wd, next(model.parameters()).device
         for name, p in self.parameters.items():
             multiplier = (multipliers or {}).get(name, 1.0)
             if muon and _is_hidden_matrix(name, p):
-                self._matrices.setdefault((p.shape, multiplier), []).append(name)
+                blocks = 3 if name.endswith("qkv.weight") else 1  # as one matrix, V's gradient would drown Q's and K's
+                self._matrices.setdefault((p.shape, blocks, multiplier), []).append(name)
                 self._state[name] = {"momentum": torch.zeros_like(p)}
             else:
+                multiplier *= _MUON_ADAM_RATE if muon else 1
                 groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
                 late = torch.tensor(1e9, device=device)  # a count of steps that makes AdamW's bias correction 1
                 self._state[name] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
@@ -437,8 +440,8 @@ class Optimizer:
         clip = (norm / self.max_grad_norm).clamp(min=1)
         vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
         self.adam.step()
-        for (_, multiplier), names in self._matrices.items():
-            self._muon_step(names, lr * multiplier, self.loss_scale * clip, good)
+        for (_, blocks, multiplier), names in self._matrices.items():
+            self._muon_step(names, blocks, lr * multiplier, self.loss_scale * clip, good)
         for p in self.parameters.values():
             p.grad = None
         self.good_steps, self.bad_steps = (self.good_steps + 1) * good, (self.bad_steps + 1) * ~good
@@ -448,13 +451,14 @@ class Optimizer:
         return norm
 
     @torch.no_grad()
-    def _muon_step(self, names: list[str], lr: float, grad_scale: Tensor, good: Tensor) -> None:
+    def _muon_step(self, names: list[str], blocks: int, lr: float, grad_scale: Tensor, good: Tensor) -> None:
         weights: list[Any] = [self.parameters[name] for name in names]
         momenta = [self._state[name]["momentum"] for name in names]
         gradient, old = torch.stack([p.grad for p in weights]) / grad_scale, torch.stack(momenta)
         momentum = old.lerp(gradient, 1 - _MUON_MOMENTUM).where(good, old)
-        update = orthogonalise(gradient.lerp(momentum, _MUON_MOMENTUM)) * (_MUON_RMS * math.sqrt(max(old.shape[1:])))
-        update = (update + self._wd * torch.stack(weights)).where(good, 0)
+        direction = gradient.lerp(momentum, _MUON_MOMENTUM).unflatten(1, (blocks, -1)).flatten(0, 1)
+        update = orthogonalise(direction) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
+        update = (update.reshape_as(old) + self._wd * torch.stack(weights)).where(good, 0)
         torch._foreach_copy_(momenta, momentum.unbind())
         torch._foreach_add_(weights, update.unbind(), alpha=-lr)
 

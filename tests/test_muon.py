@@ -29,17 +29,22 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
     assert not model.orthogonalise(torch.zeros(shape)).any()
 
 
-def test_the_hidden_matrices_follow_torchs_muon_and_the_rest_the_papers_adam(job_for, shards):
+def test_the_hidden_matrices_follow_torchs_muon_and_the_rest_the_papers_adam_at_a_third(job_for, shards):
     ours, _, job = prepared(job_for, shards, "--wd", 0.5, "--max_grad_norm", 0)
     start, adam, theirs = (copy.deepcopy(ours) for _ in range(3))
     linears = {name: m for name, m in theirs.named_modules() if isinstance(m, torch.nn.Linear)}
     matrices = {f"{name}.weight": m.weight for name, m in linears.items() if name != "discriminator.rtd_out"}
-    muon = torch.optim.Muon(matrices.values(), lr=0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
-    optimizers = model.Optimizer(ours, job.args, muon=True), model.Optimizer(adam, job.args)
+    # Views, so that torch sees the queries, keys and values as three matrices and updates them in place.
+    blocks = {name: p.detach().chunk(3 if "qkv" in name else 1) for name, p in matrices.items()}
+    muon = torch.optim.Muon(sum(blocks.values(), ()), lr=0.01, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    our_muon, our_adam = model.Optimizer(ours, job.args, muon=True), model.Optimizer(adam, job.args)
     for step in range(4):
         for network in (ours, adam, theirs):
             backward(network, step)
-        muon.step(), [optimizer.step(0.01) for optimizer in optimizers]
+        for name, views in blocks.items():
+            for view, gradient in zip(views, matrices[name].grad.chunk(len(views)), strict=True):
+                view.grad = gradient
+        muon.step(), our_muon.step(0.01), our_adam.step(0.01 * (1 / 3))
     for name, p in ours.named_parameters():
         if name in matrices:  # torch iterates in bfloat16
             assert (p - matrices[name]).norm() < 0.05 * (p - start.get_parameter(name)).norm()
