@@ -623,14 +623,18 @@ def score(questions: list[Question], texts: dict[str, str]) -> dict[str, float]:
 
 
 def best_thresholds(questions: list[Question], predictions: list[Prediction]) -> dict[str, float]:
-    """For each metric, the best score that any no-answer threshold reaches, and the lowest threshold that does."""
-    thresholds, ranks = np.unique([prediction.no_answer for prediction in predictions], return_inverse=True)
+    """For each metric, the best score that any no-answer threshold reaches, and a threshold that does.
+
+    That lies midway between two questions' scores: on one of them, the rounding of another batch could flip it.
+    """
+    levels, ranks = np.unique([prediction.no_answer for prediction in predictions], return_inverse=True)
+    thresholds = [levels[0] - 1, *(levels[:-1] + levels[1:]) / 2, levels[-1] + 1]
     silent = question_scores(questions, {question.id: "" for question in questions})
     results = {}
     for name, answered in question_scores(questions, answer_texts(questions, predictions)).items():
         totals = np.cumsum([silent[name].sum(), *np.bincount(ranks, answered - silent[name])])
         results[f"best_{name}"] = float(totals.max() / len(questions))
-        results[f"best_{name}_thresh"] = float([thresholds[0] - 1, *thresholds][totals.argmax()])
+        results[f"best_{name}_thresh"] = float(thresholds[totals.argmax()])
     return results
 
 

@@ -27,11 +27,14 @@ def as_text(docs):
 
 
 def questions(count=24, seed=0, unanswerable=False):
-    """Flat records whose answer is the word in brackets; with `unanswerable`, every third passage has none."""
+    """Flat records whose answer, in brackets, is one of five words that occur nowhere else, so any seed learns them.
+
+    With `unanswerable`, every third passage has none.
+    """
     rng, records = random.Random(seed), []
     for i in range(count):
         before, after = (" ".join(rng.choices(WORDS[:20], k=rng.randint(1, 7))) for _ in range(2))
-        answer, has_none = rng.choice(WORDS[:5]), unanswerable and i % 3 == 0
+        answer, has_none = rng.choice(WORDS[20:25]), unanswerable and i % 3 == 0
         context = f"{before} {after}" if has_none else f"{before} ( {answer} ) {after}"
         answers = [] if has_none else [{"text": answer, "answer_start": len(before) + 3}]
         records.append({"id": f"q{i}", "question": f"{rng.choice(WORDS[:9])}?", "context": context, "answers": answers})

@@ -192,7 +192,7 @@ def test_q8_threshold():
     questions, predictions = scored([(True, "x y", -3), (True, "x y", 1), (False, "x", 2), (False, "x", 4)])
     assert fs.score(questions, fs.answer_texts(questions, predictions, 0))["exact"] == 75
     best = fs.best_thresholds(questions, predictions)
-    assert (best["best_exact"], best["best_exact_thresh"]) == (100, 1)
+    assert (best["best_exact"], best["best_exact_thresh"]) == (100, 1.5)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from(["x y", "x", "z", "."]), st.integers(-3, 3)), min_size=1))
@@ -201,7 +201,10 @@ def test_best_thresholds_agree_with_brute_force(cases):
     best = fs.best_thresholds(questions, predictions)
     for name in ("exact", "f1"):
         at = {t: fs.score(questions, fs.answer_texts(questions, predictions, t))[name] for t in range(-4, 4)}
-        assert best[f"best_{name}"] == pytest.approx(max(at.values())) == at[best[f"best_{name}_thresh"]]
+        assert best[f"best_{name}"] == pytest.approx(max(at.values()))
+        for rounding in (-0.01, 0.01):
+            texts = fs.answer_texts(questions, predictions, best[f"best_{name}_thresh"] + rounding)
+            assert fs.score(questions, texts)[name] == pytest.approx(best[f"best_{name}"])
 
 
 def test_q9_character_f1():
