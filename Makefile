@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 
+unexport PYTHONDONTWRITEBYTECODE  # or every process would compile torch's modules again
+
 .PHONY: demo test test-all lint bench gpu
 
 demo: $(VENV)/installed

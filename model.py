@@ -28,6 +28,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -38,6 +39,14 @@ import torch.nn.functional as F
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from torch import Tensor, nn
 from tqdm import tqdm
+
+try:
+    if not (torch.version.cuda or "TRITON_INTERPRET" in os.environ):
+        raise ImportError  # a job that can't use the kernels is spared the wait
+    import triton.language as tl
+    from triton import jit as _kernel
+except ImportError:  # the kernels are then plain functions that nothing calls
+    tl, _kernel = SimpleNamespace(tensor=None, constexpr=None), lambda function: function
 
 FORMAT_VERSION = 1  # of shards, checkpoints and model folders
 
@@ -118,9 +127,13 @@ class SpecialIds(NamedTuple):
     mask: int
 
 
-# ---- Kernels ---------------------------------------------------------------------------------------------------------
+# ---- Dropout, attention, masking and sampling ------------------------------------------------------------------------
+#
+# These plain forms are the specification, and the ones to edit. The next section fuses three of them for GPUs. A job
+# compares both forms as it starts, and keeps to the plain ones if they differ.
 
 _ATTENTION_SCORES = 2**24  # the most scores that the CPU path holds at once for a row
+_GPU_SCORES = 2**32 - 1  # in one call: past this, torch 2.13 drops other weights backward than it did forward
 _VOCAB_BLOCK = 128  # the head's vocabulary is padded to a multiple of this
 
 
@@ -140,15 +153,36 @@ def dropout(x: Tensor, p: float) -> Tensor:
 
 def attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
     """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] and bias [batch, 1, 1, length]."""
+    if bias.dtype == torch.int32:  # a fused Encoder gives the rows' lengths in its place
+        return fused_attention(qkv, bias, heads, p)
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [batch, heads, length, head size]
     block = max(1, _ATTENTION_SCORES // (heads * q.shape[2]))
-    if p == 0 or qkv.is_cuda:  # the CPU's fused kernel has no dropout
-        out = F.scaled_dot_product_attention(q, k, v, bias, p)
+    if qkv.is_cuda:
+        out = _attend_on_gpu(q, k, v, bias, p)
+    elif p == 0:  # the CPU's fused kernel has no dropout
+        out = F.scaled_dot_product_attention(q, k, v, bias)
     elif q.shape[2] <= block:
         out = _attend(q, k, v, bias, p)
     else:
         out = _AttendInBlocks.apply(q, k, v, bias, p, block)
     return out.transpose(1, 2).flatten(2)
+
+
+def _padding_bias(real: Tensor) -> Tensor:
+    return torch.where(real, 0.0, -10000.0)[:, None, None]  # finite, so that a row of padding alone stays finite
+
+
+def _attend_on_gpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
+    """torch's memory-efficient kernel, kept to the inputs that it takes and gets right."""
+    rows, heads, length, size = q.shape
+    if size % 8:  # or torch would store all the scores
+        q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
+    if rows * heads * length**2 <= _GPU_SCORES:
+        return F.scaled_dot_product_attention(q, k, v, bias, p, scale=size**-0.5)[..., :size]
+    block = _GPU_SCORES // (rows * heads * length)
+    blocks = zip(q.split(block, 2), bias.expand(-1, -1, length, -1).split(block, 2), strict=True)
+    parts = [F.scaled_dot_product_attention(queries, k, v, part, p, scale=size**-0.5) for queries, part in blocks]
+    return torch.cat(parts, 2)[..., :size]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
@@ -191,7 +225,7 @@ def mask_tokens(
     Returns the generator's input, and for each slot [batch, slots] its position and whether it is used.
     """
     length = ids.shape[1]
-    slots = min(length, max(1, int((mask_prob + 0.005) * length)))
+    slots = _slots(length, mask_prob)
     real = ids != special.pad
     candidates = real & (ids != special.cls) & (ids != special.sep) & (ids != special.mask)
     count = (real.sum(1) * mask_prob).round().long().clamp(1, slots).minimum(candidates.sum(1))[:, None]
@@ -201,10 +235,14 @@ def mask_tokens(
         noise = noise.gather(2, first[:, None].expand_as(noise))
         candidates = _choose_words(noise[:, 0], first, starts, candidates, count)
         count = candidates.sum(1, keepdim=True)
-    positions = noise[:, 0].masked_fill(~candidates, math.inf).topk(slots, largest=False).indices
+    positions = noise[:, 0].masked_fill(~candidates, math.inf).argsort(dim=1, stable=True)[:, :slots]
     used = torch.arange(slots, device=ids.device) < count
     hidden = used & (noise[:, 1].gather(1, positions) < replace_prob)
     return ids.scatter(1, positions, ids.gather(1, positions).masked_fill(hidden, special.mask)), positions, used
+
+
+def _slots(length: int, mask_prob: float) -> int:
+    return min(length, max(1, int((mask_prob + 0.005) * length)))
 
 
 def _choose_words(noise: Tensor, first: Tensor, starts: Tensor, candidates: Tensor, count: Tensor) -> Tensor:
@@ -245,6 +283,364 @@ def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
     reached = (masses > 0) & (before <= point)
     index = (torch.arange(masses.shape[-1], device=masses.device) * reached).amax(-1, keepdim=True)
     return index, point - before.gather(-1, index)
+
+
+# ---- The same, fused in Triton ---------------------------------------------------------------------------------------
+#
+# A kernel takes its inputs, its outputs, its whole numbers and its fractions, in that order. Names in capitals are
+# fixed when it is compiled.
+
+
+@torch.library.custom_op("nanoelectra::launch", mutates_args=["outputs"])
+def _launch(
+    kernel: str, grid: list[int], inputs: list[Tensor], outputs: list[Tensor], whole: list[int], fractions: list[float]
+) -> None:
+    """As an operator, a launch is opaque to torch.compile, which then needs no break in its graph."""
+    globals()[kernel][tuple(grid)](
+        *(x.contiguous() for x in inputs), *outputs, *whole, *fractions, enable_fp_fusion=True
+    )
+
+
+def fused_attention(qkv: Tensor, lengths: Tensor, heads: int, p: float) -> Tensor:
+    """`attention` over the first `lengths` [batch] tokens of each row. The output at padding is 0."""
+    seed = torch.randint(2**62, (1,), device=qkv.device) if p else lengths.new_empty(1, dtype=torch.int64)
+    return _FusedAttention.apply(qkv, lengths, seed, heads, float(p))
+
+
+class _FusedAttention(torch.autograd.Function):
+    """FlashAttention's method (Dao et al., 2022): scores exist a tile at a time, and are computed again backward."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, lengths: Tensor, seed: Tensor, heads: int, p: float) -> Tensor:
+        rows, length, packed = qkv.shape
+        out = qkv.new_empty(rows, length, packed // 3)
+        log_sums = qkv.new_empty(rows, heads, length, dtype=torch.float32)
+        ctx.heads, ctx.p = heads, p
+        _launch_attention("_attention_forward", [qkv, lengths, seed], [out, log_sums], heads, p)
+        ctx.save_for_backward(qkv, lengths, seed, out, log_sums)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, lengths, seed, out, log_sums = ctx.saved_tensors
+        d_qkv, means = qkv.new_empty(qkv.shape), torch.empty_like(log_sums)
+        inputs = [qkv, lengths, seed, d_out, log_sums]
+        _launch_attention("_attention_queries_backward", [*inputs, out], [d_qkv, means], ctx.heads, ctx.p)
+        _launch_attention("_attention_keys_backward", [*inputs, means], [d_qkv], ctx.heads, ctx.p)
+        return d_qkv, None, None, None, None
+
+
+def _launch_attention(kernel: str, inputs: list[Tensor], outputs: list[Tensor], heads: int, p: float) -> None:
+    """One program for each block of tokens, head and row."""
+    rows, length, packed = inputs[0].shape
+    block = 32 if inputs[0].dtype == torch.float32 else 64  # so that tiles fit a GPU's shared memory
+    grid = [(length + block - 1) // block, heads, rows]
+    _launch(kernel, grid, inputs, outputs, [length, heads, packed // (3 * heads), block], [p])
+
+
+@_kernel
+def _attention_forward(
+    qkv: tl.tensor, lengths: tl.tensor, seed: tl.tensor, out: tl.tensor, log_sums: tl.tensor, length: int,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, P: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block of queries reads the keys block by block, and rescales its sums whenever its top score rises."""
+    HIDDEN: tl.constexpr = HEADS * SIZE
+    queries, real, reach, start, stream = _my_block(lengths, length, HEADS, BLOCK)
+    qkv += 3 * start * HIDDEN + tl.program_id(1) * SIZE
+    out += start * HIDDEN + tl.program_id(1) * SIZE
+    q = _read(qkv, queries, real, 3 * HIDDEN, SIZE)
+    top = tl.full([BLOCK], -1e30, tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    mixed = tl.zeros(q.shape, tl.float32)
+    for first in range(0, reach, BLOCK):
+        keys = first + tl.arange(0, BLOCK)
+        k = _read(qkv + HIDDEN, keys, real, 3 * HIDDEN, SIZE)
+        v = _read(qkv + 2 * HIDDEN, keys, real, 3 * HIDDEN, SIZE)
+        scores = _scores(q, k, keys[None, :] < real, SIZE)  # [queries, keys]
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 1)
+        weights = _drop(weights, seed, stream, queries[:, None], keys[None, :], P)
+        mixed = mixed * shrink[:, None] + _product(weights, v)
+        top = new_top
+    total = tl.maximum(total, 1.0)  # it is less only in a block of padding
+    _write(out, queries, length, HIDDEN, SIZE, tl.where(queries[:, None] < real, mixed / total[:, None], 0.0))
+    tl.store(log_sums + stream * length + queries, top + tl.log2(total), queries < length)
+
+
+@_kernel
+def _attention_queries_backward(
+    qkv: tl.tensor, lengths: tl.tensor, seed: tl.tensor, d_out: tl.tensor, log_sums: tl.tensor, out: tl.tensor,
+    d_qkv: tl.tensor, means: tl.tensor, length: int,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, P: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradient of a block of queries, and for each the mean of its weights' gradients, which softmax subtracts."""
+    HIDDEN: tl.constexpr = HEADS * SIZE
+    queries, real, reach, start, stream = _my_block(lengths, length, HEADS, BLOCK)
+    packed = 3 * start * HIDDEN + tl.program_id(1) * SIZE
+    plain = start * HIDDEN + tl.program_id(1) * SIZE
+    q = _read(qkv + packed, queries, real, 3 * HIDDEN, SIZE)
+    d_mixed = _read(d_out + plain, queries, real, HIDDEN, SIZE)
+    mean = tl.sum(d_mixed.to(tl.float32) * _read(out + plain, queries, real, HIDDEN, SIZE), 1)
+    log_sum = tl.load(log_sums + stream * length + queries, queries < real, 0.0)
+    d_q = tl.zeros(q.shape, tl.float32)
+    for first in range(0, reach, BLOCK):
+        keys = first + tl.arange(0, BLOCK)
+        k = _read(qkv + packed + HIDDEN, keys, real, 3 * HIDDEN, SIZE)
+        v = _read(qkv + packed + 2 * HIDDEN, keys, real, 3 * HIDDEN, SIZE)
+        weights = tl.exp2(_scores(q, k, keys[None, :] < real, SIZE) - log_sum[:, None])  # [queries, keys]
+        d_weights = _drop(_product(d_mixed, tl.trans(v)), seed, stream, queries[:, None], keys[None, :], P)
+        d_q += _product(weights * (d_weights - mean[:, None]), k)
+    _write(d_qkv + packed, queries, length, 3 * HIDDEN, SIZE, d_q * SIZE**-0.5)
+    tl.store(means + stream * length + queries, mean, queries < length)
+
+
+@_kernel
+def _attention_keys_backward(
+    qkv: tl.tensor, lengths: tl.tensor, seed: tl.tensor, d_out: tl.tensor, log_sums: tl.tensor, means: tl.tensor,
+    d_qkv: tl.tensor, length: int,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, P: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of a block of keys and values. No two programs write to one place, so every run is the same."""
+    HIDDEN: tl.constexpr = HEADS * SIZE
+    keys, real, reach, start, stream = _my_block(lengths, length, HEADS, BLOCK)
+    packed = 3 * start * HIDDEN + tl.program_id(1) * SIZE
+    plain = start * HIDDEN + tl.program_id(1) * SIZE
+    k = _read(qkv + packed + HIDDEN, keys, real, 3 * HIDDEN, SIZE)
+    v = _read(qkv + packed + 2 * HIDDEN, keys, real, 3 * HIDDEN, SIZE)
+    d_k = tl.zeros(k.shape, tl.float32)
+    d_v = tl.zeros(v.shape, tl.float32)
+    for first in range(0, reach, BLOCK):
+        queries = first + tl.arange(0, BLOCK)
+        q = _read(qkv + packed, queries, real, 3 * HIDDEN, SIZE)
+        d_mixed = _read(d_out + plain, queries, real, HIDDEN, SIZE)
+        log_sum = tl.load(log_sums + stream * length + queries, queries < real, 0.0)
+        mean = tl.load(means + stream * length + queries, queries < real, 0.0)
+        weights = tl.exp2(_scores(k, q, keys[:, None] < real, SIZE) - log_sum[None, :])  # [keys, queries]
+        kept = _drop(weights, seed, stream, queries[None, :], keys[:, None], P)
+        d_v += _product(kept, d_mixed)
+        d_k += _product(kept * _product(v, tl.trans(d_mixed)) - weights * mean[None, :], q)
+    _write(d_qkv + packed + HIDDEN, keys, length, 3 * HIDDEN, SIZE, d_k * SIZE**-0.5)
+    _write(d_qkv + packed + 2 * HIDDEN, keys, length, 3 * HIDDEN, SIZE, d_v)
+
+
+@_kernel
+def _my_block(lengths: tl.tensor, length: int, HEADS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tokens, its row's real length, how far it must read, where the row starts, and its head's number.
+
+    A block that holds only padding reads nothing.
+    """
+    first, row = tl.program_id(0) * BLOCK, tl.program_id(2).to(tl.int64)
+    real = tl.load(lengths + row)
+    reach = tl.where(first < real, real, 0)
+    return first + tl.arange(0, BLOCK), real, reach, row * length, row * HEADS + tl.program_id(1)
+
+
+@_kernel
+def _read(head: tl.tensor, tokens: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """A head's vectors [tokens, units], with zeros from token `end` on, and up to a width that tiles can have."""
+    WIDTH: tl.constexpr = max(16, 1 << (SIZE - 1).bit_length())
+    units = tl.arange(0, WIDTH)[None, :]
+    return tl.load(head + tokens[:, None] * STRIDE + units, (tokens[:, None] < end) & (units < SIZE), 0.0)
+
+
+@_kernel
+def _write(
+    head: tl.tensor, tokens: tl.tensor, end: int, STRIDE: tl.constexpr, SIZE: tl.constexpr, x: tl.tensor
+) -> None:
+    units = tl.arange(0, x.shape[1])[None, :]
+    tl.store(head + tokens[:, None] * STRIDE + units, x, (tokens[:, None] < end) & (units < SIZE))
+
+
+@_kernel
+def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, input_precision="tf32x3")  # by default, float32 would keep only 10 bits
+
+
+@_kernel
+def _scores(a: tl.tensor, b: tl.tensor, visible: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """In base 2, whose power is one instruction."""
+    return tl.where(visible, _product(a, tl.trans(b)) * (SIZE**-0.5 * 1.4426950408889634), float("-inf"))
+
+
+@_kernel
+def _drop(
+    x: tl.tensor, seed: tl.tensor, stream: tl.tensor, queries: tl.tensor, keys: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    """`dropout`'s products of random words. Each follows from seed, head and position, so no mask is stored."""
+    if P > 0:
+        for_queries, for_keys, _, _ = tl.randint4x(tl.load(seed), stream.to(tl.int32))
+        products = _odd_word(for_queries, queries) * _odd_word(for_keys, keys)
+        x = tl.where(products >= (P * 2**32 + tl.zeros([], tl.float32)).to(tl.uint32), x * (1 / (1 - P)), 0.0)
+    return x
+
+
+@_kernel
+def _odd_word(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """With MurmurHash3's mixing constants. Philox for every position would cost more than the softmax."""
+    word = key.to(tl.uint32) ^ (counter.to(tl.uint32) * 0x9E3779B9)
+    word = (word ^ (word >> 16)) * 0x85EBCA6B
+    word = (word ^ (word >> 13)) * 0xC2B2AE35
+    return (word ^ (word >> 16)) | 1
+
+
+def fused_mask_tokens(
+    ids: Tensor, noise: Tensor, special: SpecialIds, mask_prob: float, replace_prob: float, starts: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`mask_tokens` in one launch. Whole words stay with torch."""
+    if starts is not None:
+        return mask_tokens(ids, noise, special, mask_prob, replace_prob, starts)
+    (rows, length), block = ids.shape, 64
+    slots = _slots(length, mask_prob)
+    masked, positions = ids.new_empty(rows, length), ids.new_empty(rows, slots)
+    used = ids.new_empty(rows, slots, dtype=torch.bool)
+    whole = [length, noise.shape[1], slots, *special, block]
+    grid = [rows, (length + block - 1) // block]
+    _launch("_mask", grid, [ids, noise], [masked, positions, used], whole, [mask_prob, replace_prob])
+    return masked, positions, used
+
+
+@_kernel
+def _mask(
+    ids: tl.tensor, noise: tl.tensor, masked: tl.tensor, positions: tl.tensor, used: tl.tensor,
+    LENGTH: tl.constexpr, CHANNELS: tl.constexpr, SLOTS: tl.constexpr,
+    PAD: tl.constexpr, CLS: tl.constexpr, SEP: tl.constexpr, MASK: tl.constexpr, BLOCK: tl.constexpr,
+    mask_prob: float, replace_prob: float,
+) -> None:  # fmt: skip
+    """No sorting: a token's slot is the number of tokens that come before it in the order of their noise."""
+    row = tl.program_id(0).to(tl.int64)
+    ids += row * LENGTH
+    noise += row * CHANNELS * LENGTH
+    mine = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    my_ids, my_noise = _candidates(ids, noise, mine, LENGTH, PAD, CLS, SEP, MASK)
+    slot = tl.zeros([BLOCK], tl.int32)
+    real, candidates = 0, 0
+    for first in range(0, LENGTH, BLOCK):
+        others = first + tl.arange(0, BLOCK)
+        their_ids, their_noise = _candidates(ids, noise, others, LENGTH, PAD, CLS, SEP, MASK)
+        tied = (their_noise[None, :] == my_noise[:, None]) & (others[None, :] < mine[:, None])
+        slot += tl.sum(((their_noise[None, :] < my_noise[:, None]) | tied).to(tl.int32), 1)
+        real += tl.sum((their_ids != PAD).to(tl.int32))
+        candidates += tl.sum((their_noise < float("inf")).to(tl.int32))
+
+    share = real.to(tl.float32) * mask_prob
+    count = share.to(tl.int32)
+    count += (share > count + 0.5) | ((share == count + 0.5) & (count % 2 == 1))  # a half goes to the even number
+    count = tl.minimum(tl.minimum(tl.maximum(count, 1), SLOTS), candidates)
+    hidden = (slot < count) & (tl.load(noise + LENGTH + mine, mine < LENGTH, 1.0) < replace_prob)
+    tl.store(masked + row * LENGTH + mine, tl.where(hidden, MASK, my_ids), mine < LENGTH)
+    tl.store(positions + row * SLOTS + slot, mine, (mine < LENGTH) & (slot < SLOTS))
+    tl.store(used + row * SLOTS + slot, slot < count, (mine < LENGTH) & (slot < SLOTS))
+
+
+@_kernel
+def _candidates(
+    ids: tl.tensor, noise: tl.tensor, places: tl.tensor,
+    LENGTH: tl.constexpr, PAD: tl.constexpr, CLS: tl.constexpr, SEP: tl.constexpr, MASK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The tokens at these places, and their noise, which is infinite where they can't be chosen."""
+    tokens = tl.load(ids + places, places < LENGTH, PAD)
+    ordinary = (tokens != PAD) & (tokens != CLS) & (tokens != SEP) & (tokens != MASK)
+    return tokens, tl.load(noise + places, ordinary, float("inf"))
+
+
+def fused_loss_and_sample(
+    logits: Tensor, targets: Tensor, uniforms: Tensor, temperature: float = 1.0, disallow_correct: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`loss_and_sample` in one launch. Backward, the gradient is written straight in the logits' type."""
+    return _FusedHead.apply(logits, targets, uniforms, float(temperature), disallow_correct)
+
+
+_HEAD_BLOCK = 2048
+
+
+class _FusedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, uniforms: Tensor, temperature: float, disallow_correct: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        kinds = (torch.float32, torch.int64, torch.bool, torch.float32)
+        losses, samples, correct, log_sums = outputs = [logits.new_empty(targets.shape, dtype=kind) for kind in kinds]
+        whole = [logits.shape[-1], _HEAD_BLOCK, int(disallow_correct)]
+        _launch("_head_forward", [targets.numel()], [logits, targets, uniforms], outputs, whole, [temperature])
+        ctx.save_for_backward(logits, targets, log_sums)
+        return losses, samples, correct
+
+    @staticmethod
+    def backward(ctx: Any, d_losses: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        logits, targets, log_sums = ctx.saved_tensors
+        d_logits, vocab = logits.new_empty(logits.shape), logits.shape[-1]
+        grid = [targets.numel(), (vocab + _HEAD_BLOCK - 1) // _HEAD_BLOCK]
+        _launch("_head_backward", grid, [logits, targets, log_sums, d_losses], [d_logits], [vocab, _HEAD_BLOCK], [])
+        return d_logits, None, None, None, None
+
+
+@_kernel
+def _head_forward(
+    logits: tl.tensor, targets: tl.tensor, uniforms: tl.tensor,
+    losses: tl.tensor, samples: tl.tensor, correct: tl.tensor, log_sums: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, DISALLOW_CORRECT: tl.constexpr, TEMPERATURE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program a slot. It reads the logits once for the loss, and again, from the cache, for the sample."""
+    slot = tl.program_id(0).to(tl.int64)
+    logits += slot * VOCAB
+    target = tl.load(targets + slot)
+    of_target = tl.load(logits + target).to(tl.float32)
+    top, total = _top_and_total(logits, -1, 1.0, VOCAB, BLOCK)
+    tl.store(losses + slot, top - of_target + tl.log(total))
+    tl.store(correct + slot, of_target == top)
+    tl.store(log_sums + slot, top + tl.log(total))
+
+    banned = target if DISALLOW_CORRECT else -1
+    if DISALLOW_CORRECT or TEMPERATURE != 1:
+        top, total = _top_and_total(logits, banned, TEMPERATURE, VOCAB, BLOCK)
+    point = tl.load(uniforms + slot) * total
+    chosen, rest, before = 0, 0.0, 0.0  # the block whose interval holds the point, and how far into it that lies
+    for first in range(0, VOCAB, BLOCK):
+        mass = tl.sum(tl.exp(_tempered(logits, first, banned, TEMPERATURE, VOCAB, BLOCK) - top))
+        reached = (mass > 0) & (before <= point)
+        chosen = tl.where(reached, first, chosen)
+        rest = tl.where(reached, point - before, rest)
+        before += mass
+    masses = tl.exp(_tempered(logits, chosen, banned, TEMPERATURE, VOCAB, BLOCK) - top)
+    within = (masses > 0) & (tl.cumsum(masses, 0) - masses <= rest)
+    tl.store(samples + slot, chosen + tl.max(tl.where(within, tl.arange(0, BLOCK), 0)))
+
+
+@_kernel
+def _head_backward(
+    logits: tl.tensor, targets: tl.tensor, log_sums: tl.tensor, d_losses: tl.tensor, d_logits: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    slot = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    scores = tl.load(logits + slot * VOCAB + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
+    errors = tl.exp(scores - tl.load(log_sums + slot)) - (tokens == tl.load(targets + slot)).to(tl.float32)
+    tl.store(d_logits + slot * VOCAB + tokens, errors * tl.load(d_losses + slot), tokens < VOCAB)
+
+
+@_kernel
+def _top_and_total(
+    logits: tl.tensor, banned: tl.tensor, TEMPERATURE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The highest score, and the sum of exp(score - that)."""
+    top, total = -1e30, 0.0
+    for first in range(0, VOCAB, BLOCK):
+        scores = _tempered(logits, first, banned, TEMPERATURE, VOCAB, BLOCK)
+        new_top = tl.maximum(top, tl.max(scores))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(scores - new_top))
+        top = new_top
+    return top, total
+
+
+@_kernel
+def _tempered(
+    logits: tl.tensor, first: int, banned: tl.tensor, TEMPERATURE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    tokens = first + tl.arange(0, BLOCK)
+    scores = tl.load(logits + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
+    return tl.where(tokens == banned, float("-inf"), scores * (1 / TEMPERATURE))
 
 
 # ---- Networks --------------------------------------------------------------------------------------------------------
@@ -307,6 +703,7 @@ class Encoder(nn.Module):
     def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
         super().__init__()
         self.config = config
+        self.fused = False  # whether attention runs in Triton, which needs all padding at the rows' ends
         self.embeddings = embeddings or Embeddings(config)
         self.project: nn.Module = nn.Identity()
         if config.embedding_size != config.hidden_size:
@@ -315,7 +712,7 @@ class Encoder(nn.Module):
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
         x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
-        bias = torch.where(real, 0.0, -10000.0)[:, None, None]  # finite, so that a row of padding alone stays finite
+        bias = real.sum(1, dtype=torch.int32) if self.fused else _padding_bias(real)
         for layer in self.layers:
             x = layer(x, bias)
         return x

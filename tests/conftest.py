@@ -7,6 +7,7 @@ if os.uname().sysname == "Linux":
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 if not os.environ.get("ELECTRA_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests compare bits, which only the CPU promises
+    os.environ["TRITON_INTERPRET"] = "1"  # for this process; the scripts get it only where a test asks
 
 import harness  # noqa: E402
 import pytest  # noqa: E402

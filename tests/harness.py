@@ -41,6 +41,10 @@ def _become(script, argv, env, log, cwd, prelude):
         runpy.run_path(script, run_name="__main__")
 
 
+def environment():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -55,7 +59,7 @@ class Launch:
         argv = [str(word) for word in argv]
         self.processes = [
             _SERVER.Process(
-                target=_become, args=(str(script), argv, {**os.environ, **env}, self._log.name, cwd or "/", prelude)
+                target=_become, args=(str(script), argv, environment() | env, self._log.name, cwd or "/", prelude)
             )
             for env in envs
         ]

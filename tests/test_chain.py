@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import site
 import subprocess
@@ -10,7 +9,7 @@ import sys
 
 import pytest
 import samples
-from harness import ROOT, Launch, checkpoints, free_port, last_state, records, run
+from harness import ROOT, Launch, checkpoints, environment, free_port, last_state, records, run
 
 
 def chain(corpus, squad):
@@ -36,7 +35,7 @@ def test_each_script_runs_with_only_model_py_beside_it(tmp_path, corpus, squad):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_commands(tmp_path, corpus, squad, source):
     def call(*command):
-        subprocess.run(list(map(str, command)), cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, check=True)
+        subprocess.run(list(map(str, command)), cwd=tmp_path, env=environment() | {"PYTHONPATH": ""}, check=True)
 
     call(sys.executable, "-m", "venv", "venv")
     programs = tmp_path / "venv/bin"

@@ -21,7 +21,7 @@ def trained(request, pretrained, tmp_path_factory):
     samples.write_squad(folder / "train-v2.0.json", samples.questions(300, unanswerable=True))
     samples.write_squad(folder / "dev-v2.0.json", samples.questions(30, seed=1, unanswerable=True))
     flags = ["--backbone_path", pretrained, "--data_dir", folder, "--version", "2.0", "--output_dir", folder / "out"]
-    flags += ["--qa_head", request.param, "--epochs", 8, "--lr", 5e-3, "--layerwise_decay", 1, *samples.NO_DROPOUT]
+    flags += ["--qa_head", request.param, "--epochs", 8, "--lr", 2e-3, "--layerwise_decay", 1, *samples.NO_DROPOUT]
     output = run("finetune_squad", *flags, "--global_batch_size", 16, "--save_interval", 100, "--all_evaluate")
     return folder / "out", output
 
