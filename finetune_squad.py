@@ -19,7 +19,6 @@ import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +29,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from model import (
@@ -508,6 +506,7 @@ def _build_reader(saved: SavedModel, args: argparse.Namespace, job: Job, trainin
         raise UserError(f"{saved.source} has no trained {args.qa_head} head; fine-tune it first, with --train_file")
     if training:
         say(f"from {saved.source}; new weights: {', '.join(new) or 'none'}")
+    job.choose_kernels(model, args.max_seq_length)
     return model.to(job.device)
 
 
@@ -642,18 +641,17 @@ def best_thresholds(questions: list[Question], predictions: list[Prediction]) ->
 
 
 def train_step(
-    ddp: DistributedDataParallel, optimizer: Optimizer, windows: list[Window], micro: int, lr: float, sep: int, job: Job
+    ddp: nn.Module, optimizer: Optimizer, windows: list[Window], micro: int, lr: float, sep: int, job: Job
 ) -> tuple[Tensor, Tensor]:
     """One update from a global batch. Returns this rank's part of the mean loss, and the gradient's norm."""
     mine = sorted(windows, key=lambda window: window.length)[job.rank :: job.world]  # like work for every rank
     weight = bool(mine) / len(windows)  # a rank without a window still takes part, with one that counts for nothing
     passes = group_by_length(mine or windows[:1], micro, _CPU_TRAINING_TOKENS, job)
     total = torch.zeros((), device=job.device)
-    for group in passes:
-        with nullcontext() if group is passes[-1] else ddp.no_sync():
-            with job.autocast():
-                loss = ddp(collate(group, sep, job)).sum() * weight
-            (loss * job.world * optimizer.loss_scale).backward()  # DDP divides by the number of ranks
+    for group in job.passes(ddp, passes):
+        with job.autocast():
+            loss = ddp(collate(group, sep, job)).sum() * weight
+        (loss * job.world * optimizer.loss_scale).backward()  # DDP divides by the number of ranks
         total += loss.detach()
     return total, optimizer.step(lr)
 
@@ -672,7 +670,7 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
     last = args.num_train_steps or math.ceil(args.epochs * len(windows) / global_batch)
     config = model.encoder.config
     micro = job.micro_batch(global_batch, config, args.max_seq_length)
-    say(f"{last:,} steps of {global_batch} windows at rate {args.lr}; {job.world} x {job.device.type}, {job.dtype}")
+    say(f"{last:,} steps of {global_batch} windows at rate {args.lr}; {job.describe()}")
     say(f"dropout: {config.hidden_dropout_prob} on hidden states, {config.attention_probs_dropout_prob} on attention")
     step = run.resume(model, optimizer)
     stream = _shuffled(windows, args.seed, step * global_batch)
@@ -685,8 +683,8 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
         job.compile(model, dynamic=True)
 
     with memory_advice("--batch_size", micro), job.catching_signals(), Progress(step, last) as progress:
-        ddp = job.distribute(model, lambda ddp: ddp(collate(windows[:1], sep, job)).sum())
-        losses, tokens = torch.zeros((), device=job.device), 0
+        ddp = job.parallel(model, lambda ddp: ddp(collate(windows[:1], sep, job)).sum())
+        losses, tokens, flops = torch.zeros((), device=job.device), 0, 0
         while True:
             stop = job.should_stop()
             if step > run.saved_step and (stop or step % args.save_interval == 0 or step == last):
@@ -700,14 +698,15 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, 
             batch = list(itertools.islice(stream, global_batch))
             loss, norm = train_step(ddp, optimizer, batch, micro, lr, sep, job)
             losses, tokens, step = losses + loss, tokens + sum(window.length for window in batch), progress.advance()
+            flops += sum(config.flops(window.length) for window in batch)
 
             if step % args.log_interval == 0 or step in (1, last):
                 optimizer.check(step, last)
                 dist.all_reduce(losses)
                 steps, seconds, left = progress.lap()
                 metrics = {"loss": float(losses) / steps, "lr": lr, "grad_norm": float(norm)}
-                run.log(step, "train", metrics | {"tokens_per_s": tokens / seconds}, left)
-                losses, tokens = torch.zeros_like(losses), 0
+                run.log(step, "train", metrics | {"tokens_per_s": tokens / seconds} | job.speed(flops, seconds), left)
+                losses, tokens, flops = torch.zeros_like(losses), 0, 0
     if job.should_stop():
         say(f"stopped at step {step} of {last}; run the same command to go on")
         return False

@@ -9,6 +9,9 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
+import gc
+import glob
 import importlib.util
 import json
 import math
@@ -22,6 +25,7 @@ import sys
 import threading
 import time
 import unicodedata
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +33,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import tokenizers
@@ -95,6 +99,13 @@ class Config:
         return replace(
             self, num_hidden_layers=layers, hidden_size=hidden, num_attention_heads=heads, intermediate_size=4 * hidden
         )
+
+    def flops(self, length: int) -> int:
+        """Of an encoder's matrix products for one row, forward and backward: 6 for each weight or score, per token."""
+        hidden = self.hidden_size
+        layer = 4 * hidden**2 + 2 * hidden * self.intermediate_size + 2 * length * hidden
+        projection = 0 if self.embedding_size == hidden else self.embedding_size * hidden
+        return 6 * length * (self.num_hidden_layers * layer + projection)
 
 
 class Preset(NamedTuple):
@@ -636,7 +647,8 @@ def _top_and_total(
 
 @_kernel
 def _tempered(
-    logits: tl.tensor, first: int, banned: tl.tensor, TEMPERATURE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor, first: int, banned: tl.tensor,
+    TEMPERATURE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     tokens = first + tl.arange(0, BLOCK)
     scores = tl.load(logits + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
@@ -750,6 +762,97 @@ class Discriminator(nn.Module):
         return self.rtd_out(F.gelu(self.rtd_dense(self.encoder(ids, segments, real))))[..., 0].float()
 
 
+# ---- Comparing the fused forms with the plain ones -------------------------------------------------------------------
+
+
+def _with_fixed_weights(kind: Callable[[Config], nn.Module], config: Config) -> Any:
+    """A network whose weights follow from their names, and are large enough for every part to show in its output."""
+    config = replace(
+        config, vocab_size=min(config.vocab_size, 1024), intermediate_size=min(config.intermediate_size, 256)
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        network = kind(config).eval()
+    for name, weight in network.named_parameters():
+        bits = np.random.PCG64(zlib.crc32(name.encode())).random_raw(weight.numel()) >> 40
+        values = torch.from_numpy(bits.astype(np.float32) / 2**23 - 1).view_as(weight)  # uniform within ±1
+        if weight.ndim < 2:
+            weight.data = values / 4 + name.endswith("norm.weight")
+        else:  # a layer adds only a little to its input, or the deep layers would find all tokens alike
+            gain = 0.5 if name.endswith(("attention_out.weight", "down.weight")) else 2.5
+            weight.data = values * gain / math.sqrt(weight.shape[-1])
+    return network
+
+
+def _require_same(what: str, fused: Tensor, plain: Tensor, inputs: list[Tensor], dtype: torch.dtype) -> None:
+    """Raise unless the two agree, and their gradients too, as closely as `dtype` allows."""
+    direction, results = torch.randn_like(plain, dtype=torch.float32), []
+    for out in (fused, plain):
+        gradients = torch.autograd.grad((out * direction).sum(), inputs, materialize_grads=True)
+        results.append((out.detach().float(), torch.cat([gradient.flatten().float() for gradient in gradients])))
+    for part, actual, expected in zip(("output", "gradient"), *results, strict=True):
+        error = float((actual - expected).norm() / expected.norm())
+        if not error <= max(2e-3, 8 * torch.finfo(dtype).eps):
+            raise ArithmeticError(f"the fused {what}'s {part} is {error:.1%} off the torch form's")
+
+
+def _compare_attention(config: Config, length: int, device: torch.device, dtype: torch.dtype) -> None:
+    heads, size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+    lengths = torch.tensor([length, length // 3 + 1, 0], dtype=torch.int32, device=device)
+    real = torch.arange(length, device=device) < lengths[:, None]
+    qkv = torch.randn(3, length, 3 * heads * size, device=device, dtype=dtype, requires_grad=True)
+    plain = attention(qkv.float(), _padding_bias(real), heads, 0.0)
+    _require_same("attention", fused_attention(qkv, lengths, heads, 0.0), plain * real[..., None], [qkv], dtype)
+
+    if p := config.attention_probs_dropout_prob:
+        # Through values that are one-hot, the output shows which weights a seed drops.
+        rows, one_hot = 1 + 2**14 // (heads * size**2), torch.eye(size, device=device)
+        lengths, seed = lengths.new_full([rows], size), torch.randint(2**62, (1,), device=device)
+        qkv = torch.randn(rows, size, 3, heads, size, device=device, dtype=dtype, requires_grad=True)
+        blank = torch.zeros_like(qkv)
+        blank[:, :, 2] = one_hot[:, None]
+        kept = _FusedAttention.apply(blank.flatten(2), lengths, seed, heads, p).view_as(blank[:, :, 2]) != 0
+        if abs((dropped := 1 - float(kept.float().mean())) - p) > 0.025:
+            raise ArithmeticError(f"the fused attention drops {dropped:.1%} of its weights, not {p:.1%}")
+        q, k, v = qkv.float().permute(2, 0, 3, 1, 4)
+        weights = _attend(q, k, one_hot, torch.zeros((), device=device), 0.0) * kept.transpose(1, 2) / (1 - p)
+        fused = _FusedAttention.apply(qkv.flatten(2), lengths, seed, heads, p)
+        _require_same("attention dropout", fused, (weights @ v).transpose(1, 2).flatten(2), [qkv], dtype)
+
+
+def _compare_encoders(config: Config, length: int, device: torch.device) -> None:
+    """Finds an edit to the bias, or one that 16 bits would hide."""
+    encoder = _with_fixed_weights(Encoder, config).to(device)
+    ids = torch.randint(encoder.config.vocab_size, (2, min(length, 512)), device=device)
+    real = torch.ones_like(ids, dtype=torch.bool)
+    real[1, 9:] = False
+    plain = encoder(ids, ids % config.type_vocab_size, real) * real[..., None]
+    encoder.fused = True
+    fused = encoder(ids, ids % config.type_vocab_size, real) * real[..., None]
+    _require_same("encoder", fused, plain, [p for p in encoder.parameters() if p.requires_grad], torch.float32)
+
+
+def compare_masking(ids: Tensor, special: SpecialIds, mask_prob: float, replace_prob: float) -> None:
+    """Raise unless both forms mask these rows alike."""
+    inputs = (ids, torch.rand(len(ids), 2, ids.shape[1], device=ids.device), special, mask_prob, replace_prob)
+    if not all(map(torch.equal, fused_mask_tokens(*inputs), mask_tokens(*inputs))):
+        raise ArithmeticError("the fused masking chooses other tokens than the torch form")
+
+
+def compare_heads(
+    vocab: int, temperature: float, disallow_correct: bool, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Raise unless both forms give the same losses, gradients and samples."""
+    logits = 3 * temperature * torch.randn(2, 16, vocab, device=device)
+    logits = F.pad(logits, (0, -vocab % _VOCAB_BLOCK), value=-math.inf).to(dtype).requires_grad_()
+    targets = torch.stack([logits[0].argmax(-1), torch.randint(vocab, (16,), device=device)])
+    inputs = (logits, targets, torch.rand(2, 16, device=device), temperature, disallow_correct)
+    (fused, *fused_choices), (plain, *plain_choices) = fused_loss_and_sample(*inputs), loss_and_sample(*inputs)
+    _require_same("head", fused, plain, [logits], dtype)
+    if (torch.stack(fused_choices) != torch.stack(plain_choices)).sum() > 3:  # rounding may tip a sample or two
+        raise ArithmeticError("the fused head picks other tokens than the torch form")
+
+
 # ---- The optimiser ---------------------------------------------------------------------------------------------------
 
 
@@ -786,7 +889,8 @@ class Optimizer:
     """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
 
     With `muon`, the hidden matrices take orthogonalised momentum steps, and Adam moves the rest at a lower rate.
-    A step with a non-finite gradient changes no weight. Nothing here waits for the device.
+    A step with a non-finite gradient changes no weight. A step never waits for the device, and changes its state only
+    in place, so that a CUDA graph can replay it.
     """
 
     def __init__(
@@ -819,6 +923,7 @@ class Optimizer:
             betas=tuple(args.adam_betas),
             eps=args.adam_epsilon,
             fused=True,
+            capturable=device.type == "cuda",
         )
         self.adam.state.update({self.parameters[name]: state for name, state in self._state.items() if "step" in state})
         self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=device)  # multiply the loss by this
@@ -826,7 +931,7 @@ class Optimizer:
         self.bad_steps = torch.tensor(0, device=device)  # in a row
         self._skipped = torch.tensor(0, device=device)  # since the last check
 
-    def step(self, lr: float) -> Tensor:
+    def step(self, lr: float | Tensor) -> Tensor:
         """Update the weights, clear the gradients and return their norm before clipping."""
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True) / self.loss_scale
@@ -839,16 +944,20 @@ class Optimizer:
         self.adam.step()
         for (_, blocks, multiplier), names in self._matrices.items():
             self._muon_step(names, blocks, lr * multiplier, self.loss_scale * clip, good)
-        for p in self.parameters.values():
-            p.grad = None
-        self.good_steps, self.bad_steps = (self.good_steps + 1) * good, (self.bad_steps + 1) * ~good
+        self.zero_grad()
+        self.good_steps.add_(1).mul_(good)
+        self.bad_steps.add_(1).mul_(~good)
         self._skipped += ~good
         if self.scale_loss:
             self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % _LOSS_SCALE_GROWTH == 0), 0.5)
         return norm
 
+    def zero_grad(self) -> None:
+        for p in self.parameters.values():
+            p.grad = None
+
     @torch.no_grad()
-    def _muon_step(self, names: list[str], blocks: int, lr: float, grad_scale: Tensor, good: Tensor) -> None:
+    def _muon_step(self, names: list[str], blocks: int, lr: float | Tensor, grad_scale: Tensor, good: Tensor) -> None:
         weights: list[Any] = [self.parameters[name] for name in names]
         momenta = [self._state[name]["momentum"] for name in names]
         gradient, old = torch.stack([p.grad for p in weights]) / grad_scale, torch.stack(momenta)
@@ -857,7 +966,15 @@ class Optimizer:
         update = orthogonalise(direction) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
         update = (update.reshape_as(old) + self._wd * torch.stack(weights)).where(good, 0)
         torch._foreach_copy_(momenta, momentum.unbind())
-        torch._foreach_add_(weights, update.unbind(), alpha=-lr)
+        torch._foreach_sub_(weights, (lr * update).unbind())
+
+    def _tensors(self) -> dict[str, list[Tensor]]:
+        """All that a step changes."""
+        return {
+            "weights": [p.detach() for p in self.parameters.values()],
+            "moments": [moment for state in self._state.values() for moment in state.values()],
+            "counts": [self.loss_scale, self.good_steps, self.bad_steps, self._skipped],
+        }
 
     def check(self, step: int, last_step: int) -> None:
         """Stop a run whose gradients stay non-finite. This waits for the device, so call it only to log or save."""
@@ -1558,7 +1675,8 @@ def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) 
     flag("--max_saved_ckpt", COUNT, 5, "checkpoints to keep")
     flag("--max_minutes", POSITIVE, None, "save and stop after this long; the same command goes on")
     flag("--timeout", POSITIVE, 1800, "seconds to wait for another rank")
-    flag("--dtype", ["auto", "float32", "bfloat16", "float16"], "auto", "auto: float32 on a CPU, 16 bits on a GPU")
+    flag("--dtype", ["auto", "float32", "bfloat16", "float16"], "auto", "auto: the fastest for the device and job")
+    flag("--kernels", ["auto", "triton", "torch"], "auto", "auto: on a GPU, Triton's if they agree with torch's")
     flag("--compile", bool, None, "use torch.compile (default: only in pre-training on a GPU)")
     parser.add_argument("--no_compile", dest="compile", action="store_false", default=None, help="run eagerly")
     flag("--seed", number(int, "[0, 4294967296)"), 0, "decides weights, data order, masks and dropout")
@@ -1587,6 +1705,20 @@ def with_dropout(config: Config, args: argparse.Namespace) -> Config:
     return replace(config, **{name: p for name, p in given.items() if p is not None})
 
 
+_Part = TypeVar("_Part")
+_Step = Callable[..., dict[str, Tensor]]
+# NVIDIA's figures for dense 16-bit products. The first name that is part of the card's counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100-": 312,
+    "A100 ": 312,
+}
+
+
 class Job:
     """This process's place among the ranks, under torchrun or alone. Making one joins the process group."""
 
@@ -1601,9 +1733,9 @@ class Job:
         if cuda:
             torch.cuda.set_device(self.device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # reported to round dropout, and to give NaN with a mask
-        elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-            libc.mallopt(-4, 0)  # M_MMAP_MAX and M_TRIM_THRESHOLD: reuse freed memory, don't fault it in at every step
-            libc.mallopt(-1, 2**31 - 1)
+        else:
+            _keep_freed_memory()
+            _multiply_with_onednn()
         timeout = timedelta(seconds=args.timeout)
         store = _rendezvous(timeout, one_node=local_world == self.world)
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
@@ -1615,6 +1747,84 @@ class Job:
             dist.all_reduce(least, dist.ReduceOp.MIN)
             automatic, self._memory = "bfloat16" if least[0] >= 8 else "float16", int(least[1])
         self.dtype = getattr(torch, automatic if args.dtype == "auto" else args.dtype)
+        self.has_graphs = cuda
+        self.fused = False  # until choose_kernels has compared them
+        self._verdicts: dict[tuple[Config, ...], str | None] = {}
+
+    def choose_dtype(self, checkpoint: dict[str, Any], cpu_bfloat16: bool = False) -> None:
+        """Under --dtype auto, a resumed run keeps its type, and a new one may take a processor's bfloat16."""
+        if self.args.dtype != "auto" or self._interpreting() or self.dtype == torch.float16:
+            return
+        if checkpoint.get("device") == self.device.type:
+            self.dtype = getattr(torch, checkpoint["dtype"])
+        elif cpu_bfloat16 and not checkpoint and self.device.type == "cpu":
+            native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+            self.dtype = torch.bfloat16 if all(self.gather(native)) else torch.float32
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.world
+        dist.all_gather_object(values, value)
+        return values
+
+    def _first_failure(self, attempt: Callable[[], Any]) -> str | None:
+        """Try something on every rank, and tell all of them why it failed, if it did on any."""
+        try:
+            attempt()
+            reason = None
+        except Exception as error:  # compilers and drivers raise many kinds
+            reason = " ".join(f"{type(error).__name__}: {error}".removeprefix("ArithmeticError: ").split())[:300]
+        return next(filter(None, self.gather(reason)), None)
+
+    def _interpreting(self) -> bool:
+        return os.environ.get("TRITON_INTERPRET") == "1" and self.args.kernels != "torch"
+
+    def choose_kernels(self, model: nn.Module, length: int, *comparisons: Callable[[], None]) -> None:
+        """Fuse the model's encoders, and set `fused`, if on every rank the kernels agree with their torch forms.
+
+        `comparisons` are those of the other kernels that the job would use.
+        """
+        wanted, cuda = self.args.kernels, self.device.type == "cuda"
+        if wanted == "torch" or (wanted == "auto" and not cuda and not self._interpreting()):
+            return
+        encoders = [module for module in model.modules() if isinstance(module, Encoder)]
+        configs = tuple(dict.fromkeys(encoder.config for encoder in encoders))
+
+        def compare() -> None:
+            if not cuda and not (self._interpreting() and self.dtype == torch.float32):
+                raise ArithmeticError("on a CPU the kernels run only under TRITON_INTERPRET=1, with --dtype float32")
+            if tl.tensor is None:
+                raise ArithmeticError("Triton can't be imported (pip install triton)")
+            if cuda and wanted == "auto" and torch.cuda.get_device_capability()[0] < 8:
+                raise ArithmeticError("Triton is slow on GPUs before Ampere")
+            with torch.random.fork_rng(devices=[self.device] * cuda):
+                self.seed_dropout(0)
+                for config in configs:
+                    _compare_attention(config, length, self.device, self.dtype)
+                    _compare_encoders(config, length, self.device)
+                for comparison in comparisons:
+                    comparison()
+
+        if comparisons or configs not in self._verdicts:
+            self._verdicts[configs] = reason = self._first_failure(compare)
+            if reason and wanted == "triton":
+                raise UserError(f"--kernels triton can't be used: {reason}; pass --kernels torch to go without")
+            if reason:
+                say(f"warning: all ranks use torch's kernels, not the fused ones: {reason}")
+        self.fused = not self._verdicts[configs]
+        for encoder in encoders:
+            encoder.fused = self.fused
+
+    def describe(self) -> str:
+        kernels = "triton" if self.fused else "torch"
+        return f"{self.world} x {self.device.type}, {self.dtype}, {kernels} kernels"
+
+    def speed(self, flops: float, seconds: float) -> dict[str, float]:
+        """Model TFLOP/s per device, and their share of the card's peak where that is known."""
+        tflops = flops / seconds / self.world / 1e12
+        card = torch.cuda.get_device_name() if self.device.type == "cuda" and self.dtype != torch.float32 else ""
+        peak = next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
+        return {"tflops": tflops} | ({"mfu": tflops / peak} if peak else {})
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -1670,6 +1880,7 @@ class Job:
                 f"note: found no {'C' if cuda else 'C++'} compiler, so the model runs eagerly; install {compiler}"
             )
         say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
+        torch._functorch.config.backward_pass_autocast = "off"  # as in eager mode, backward runs outside autocast
         # Cutting the graph lets the exchange overlap the backward pass, but symbolic shapes can fail at the cuts.
         torch._dynamo.config.optimize_ddp = cuda and self.world > 1 and not dynamic
         for module in [model] if cuda else [m for m in model.modules() if isinstance(m, Layer)]:
@@ -1689,10 +1900,142 @@ class Job:
             model.zero_grad()
         return ddp
 
+    def parallel(self, model: nn.Module, rehearse: Callable[[nn.Module], Tensor]) -> nn.Module:
+        """The module to call in training. One process has nothing to exchange, and is spared DDP's copies."""
+        return self.distribute(model, rehearse) if self.world > 1 else model
+
+    def passes(self, network: nn.Module, parts: Iterable[_Part]) -> Iterator[_Part]:
+        """The parts of a step's batch. The ranks exchange gradients only during the last one's backward pass."""
+        *earlier, last = parts
+        with getattr(network, "no_sync", contextlib.nullcontext)():
+            yield from earlier
+        yield last
+
+    @contextlib.contextmanager
+    def replaying(
+        self, make_step: Callable[[], _Step], optimizer: Optimizer, inputs: list[Tensor], other_inputs: list[Tensor]
+    ) -> Iterator[tuple[_Step, bool]]:
+        """Give a training step as one CUDA graph if a replay does what an eager step does, and whether it did.
+
+        A step takes tensors of fixed shapes. It is captured on `inputs` and tried on `other_inputs`, which leaves no
+        trace in the weights. What a replay returns is overwritten by the next.
+        """
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default one can't be captured, and DDP keeps to its first
+        step, graph, outputs = make_step(), torch.cuda.CUDAGraph(), {}
+        state = optimizer._tensors()
+        start = {name: [x.to("cpu", copy=True) for x in tensors] for name, tensors in state.items()}
+
+        def effects(step: _Step) -> dict[str, Tensor]:
+            """What one step returns and changes. It is then undone."""
+            self.seed_dropout(0)
+            found = {name: x.to("cpu", copy=True) for name, x in step(*other_inputs).items()}
+            for name, tensors in state.items():
+                pairs = zip(tensors, start[name], strict=True)
+                found[f"change in the {name}"] = torch.cat([(x.cpu() - before).flatten() for x, before in pairs])
+            undo()
+            return found
+
+        def undo() -> None:
+            for name, tensors in state.items():
+                for x, before in zip(tensors, start[name], strict=True):
+                    x.copy_(before)
+
+        def capture() -> None:
+            # "thread_local", since NCCL's watchdog goes on asking about earlier work.
+            with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+                outputs.update(step(*inputs))
+
+        def replay(*given: Tensor) -> dict[str, Tensor]:
+            for place, x in zip(inputs, given, strict=True):
+                place.copy_(x)
+            graph.replay()
+            return outputs
+
+        for _ in range(11 if self.world > 1 else 2):  # all is compiled and allocated, and DDP has ended its timings
+            step(*inputs)
+        undo()
+        eager = effects(step)
+        random = torch.cuda.default_generators[torch.cuda.current_device()]
+        random_state = random.clone_state()
+        reason = self._first_failure(capture)
+        undo()
+        reason = reason or self._first_failure(lambda: _require_same_effects(effects(replay), eager))
+        if reason:
+            say(f"warning: all ranks run each step eagerly, not as a CUDA graph: {reason}")
+            random.graphsafe_set_state(random_state)  # a capture that broke off leaves these two halfway, and DDP
+            optimizer.zero_grad()
+            del step
+            outputs.clear()
+            graph.reset()
+            gc.collect()
+        start.clear()
+        eager.clear()
+        try:
+            yield (make_step(), False) if reason else (replay, True)
+        finally:
+            graph.reset()  # NCCL can't shut down while a graph holds its kernels
+
+
+def _require_same_effects(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
+    for name in eager:
+        actual, expected = (x[name].float().nan_to_num(0, 0, 0) for x in (replayed, eager))  # float16 may overflow
+        tolerance = 0.1 if name.startswith("change") else 0.01  # sums by atomics vary, and Muon magnifies that
+        if (actual - expected).norm() > tolerance * expected.norm():
+            raise ArithmeticError(f"a replay's {name} differs from an eager step's")
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc hands it back, and every step faults it in again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+@functools.cache
+def _multiply_with_onednn() -> torch.library.Library | None:
+    """On AMD's processors, torch's float32 products leave AVX-512 unused. Those of its oneDNN are twice as fast."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.cpu.get_capabilities().get("sse4a"):
+        return None
+    product = torch.ops.mkldnn._linear_pointwise
+
+    def pays(a: Tensor, b: Tensor) -> bool:
+        large = a.dtype == b.dtype == torch.float32 and a.ndim == b.ndim == 2 and a.numel() * b.shape[1] >= 2**22
+        return large and (b.is_contiguous() or b.T.is_contiguous())  # other layouts take a reference kernel
+
+    def mm(a: Tensor, b: Tensor) -> Tensor:
+        if not pays(a, b):
+            return torch.mm(a, b, out=a.new_empty(0))
+        if a.is_contiguous() or len(a) <= b.shape[1]:  # oneDNN copies a transposed left side, so the smaller goes there
+            return product(a, b.T, None, "none", [], "")
+        return product(b.T, a, None, "none", [], "").T.contiguous()
+
+    def addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+        if factors or not pays(a, b) or bias.shape != b.shape[1:] or not bias.is_contiguous():
+            return torch.addmm(bias, a, b, **factors, out=a.new_empty(0))
+        return product(a, b.T, bias, "none", [], "")
+
+    library = torch.library.Library("aten", "IMPL")  # in force for as long as the cache holds it
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("mm", mm, "CPU")
+        library.impl("addmm", addmm, "CPU")
+    return library
+
+
+def _has_nvidia_card() -> bool:
+    vendors = (Path(file).read_text() for file in glob.glob("/sys/bus/pci/devices/*/vendor"))  # seen without a driver
+    return bool(glob.glob("/dev/nvidia[0-9]*")) or "0x10de\n" in vendors
+
 
 def _choose_device(gpus: str | None, local_world: int) -> torch.device:
     if gpus == "-1" or not torch.cuda.is_available():
-        if gpus and gpus != "-1":
+        if gpus != "-1" and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_nvidia_card():
+            cause = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+            say(
+                f"WARNING: THIS JOB RUNS ON THE CPU, though the machine has an NVIDIA GPU: torch {torch.__version__} "
+                f"{cause}. Install a build that suits the driver (see nvidia-smi), or pass --gpus -1"
+            )
+        elif gpus and gpus != "-1":
             say(f"note: no GPU is available, so --gpus {gpus} has no effect and the job runs on the CPU")
         return torch.device("cpu")
     devices = [int(gpu) for gpu in gpus.split(",")] if gpus else list(range(local_world))

@@ -13,8 +13,8 @@ import json
 import math
 import mmap
 import resource
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from model import (
     COUNT,
@@ -47,7 +46,11 @@ from model import (
     add_training_flags,
     check_format,
     clean_exit,
+    compare_heads,
+    compare_masking,
     fingerprint,
+    fused_loss_and_sample,
+    fused_mask_tokens,
     learning_rate,
     list_checkpoints,
     load_model,
@@ -98,6 +101,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--disallow_correct", bool, False, "never sample the original token")
     flag("--optimizer", ["adamw", "muon"], "adamw", "adamw is the paper's; muon has a higher default --lr")
     flag("--eval_interval", COUNT, 1000, "steps between held-out evaluations")
+    flag("--no_cuda_graph", bool, False, "on a GPU, launch each step from Python in place of replaying it")
     add_training_flags(parser, weight_decay=0.01, save_interval=1000)
     args = read_training_flags(parser, argv)
     args.do_train, args.do_eval = args.do_train or not args.do_eval, args.do_eval or not args.do_train
@@ -256,25 +260,33 @@ class Batch(NamedTuple):
         return map(Batch._make, zip(*(field.split(rows) for field in self), strict=True))
 
 
-def load_batch(corpus: Corpus, shards: Shards, places: range, size: int, job: Job, seed: int) -> Batch:
-    """The rows at these places in the shuffled stream, masked, and filled up to `size` with rows of padding."""
+def _read_rows(corpus: Corpus, shards: Shards, places: range, size: int, job: Job, seed: int) -> list[Tensor]:
+    """The host's part of a batch: ids, noise and, for whole words, where those start."""
     rows = shards.shuffled(places, seed)
     # Each place owns a stretch of one random stream, so its noise doesn't depend on which rank or pass it falls to.
     stream = np.random.PCG64(seed)
     stream.advance(places.start * 3 * corpus.length)
     bits = stream.random_raw((size, 3, corpus.length)) >> 40  # 24 of them, which float32 holds exactly
-    noise = job.to_device(bits.astype(np.float32) / 2**24)  # [rows, (position, hiding, sample), length]
+    noise = bits.astype(np.float32) / 2**24  # [rows, (position, hiding, sample), length]
+    filler = ((0, size - len(rows)), (0, 0))
+    arrays = [np.pad(shards.read(rows), filler, constant_values=corpus.special.pad), noise]
+    if job.args.whole_word_mask:
+        arrays.append(np.pad(shards.read(rows, words=True), filler, constant_values=True))
+    return [job.to_device(array) for array in arrays]
 
-    def filled(array: np.ndarray, value: int) -> Tensor:
-        return F.pad(job.to_device(array), (0, 0, 0, size - len(rows)), value=value)
 
-    args, special = job.args, corpus.special
-    ids = filled(shards.read(rows), special.pad)
-    starts = filled(shards.read(rows, words=True), True) if args.whole_word_mask else None
-    masked_ids, positions, used = mask_tokens(ids, noise[:, :2], special, args.mask_prob, args.replace_prob, starts)
+def _mask_rows(special: SpecialIds, job: Job, ids: Tensor, noise: Tensor, starts: Tensor | None = None) -> Batch:
+    """The device's part."""
+    mask = fused_mask_tokens if job.fused else mask_tokens
+    masked_ids, positions, used = mask(ids, noise[:, :2], special, job.args.mask_prob, job.args.replace_prob, starts)
     real, is_sep = ids != special.pad, (ids == special.sep).long()
     segments = ((is_sep.cumsum(1) > is_sep) & real).long()  # 1 after the first [SEP]
     return Batch(ids, segments, real, masked_ids, positions, used, noise[:, 2, : used.shape[1]].contiguous())
+
+
+def load_batch(corpus: Corpus, shards: Shards, places: range, size: int, job: Job, seed: int) -> Batch:
+    """The rows at these places in the shuffled stream, masked, and filled up to `size` with rows of padding."""
+    return _mask_rows(corpus.special, job, *_read_rows(corpus, shards, places, size, job, seed))
 
 
 # ---- The model and its loss ------------------------------------------------------------------------------------------
@@ -302,7 +314,8 @@ class Electra(nn.Module):
         ids, segments, real, masked_ids, positions, used, uniforms = batch
         targets = ids.gather(1, positions)
         logits = self.generator(masked_ids, segments, real, positions)  # [rows, slots, vocab]
-        losses, samples, correct = loss_and_sample(logits, targets, uniforms, self.temperature, self.disallow_correct)
+        head = fused_loss_and_sample if self.generator.encoder.fused else loss_and_sample
+        losses, samples, correct = head(logits, targets, uniforms, self.temperature, self.disallow_correct)
         gen_loss = (losses * used).sum()
 
         corrupted = ids.scatter(1, positions, samples.where(used, targets))
@@ -467,29 +480,73 @@ def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, 
 
 
 def train_step(
-    ddp: DistributedDataParallel, optimizer: Optimizer, batch: Batch, micro: int, lr: float, job: Job
+    ddp: nn.Module, optimizer: Optimizer, batch: Batch, micro: int, lr: float | Tensor, job: Job
 ) -> tuple[Tensor, Tensor]:
     """One update from this rank's share of the global batch. Returns its _SUMS and the gradient's norm."""
     totals = torch.stack([batch.used.sum(), batch.real.sum()]).float()
     dist.all_reduce(totals)  # both losses average over the global batch, however it is divided
     totals /= job.world  # since DDP averages the ranks' gradients
-    passes = list(batch.split(micro))
     sums = torch.zeros(len(_SUMS), device=job.device)
-    for part in passes:
-        with nullcontext() if part is passes[-1] else ddp.no_sync():
-            with job.autocast():
-                loss, part_sums, _, _ = ddp(part, totals)
-            (loss * optimizer.loss_scale).backward()
+    for part in job.passes(ddp, batch.split(micro)):
+        with job.autocast():
+            loss, part_sums, _, _ = ddp(part, totals)
+        (loss * optimizer.loss_scale).backward()
         sums += part_sums
     norm = optimizer.step(lr)
     return sums.where(norm.isfinite(), 0), norm
 
 
-def training_batch(corpus: Corpus, step: int, global_batch: int, micro: int, job: Job) -> Batch:
-    """This rank's share of a step's rows, filled up to whole passes so that shapes never change."""
+def _step_inputs(corpus: Corpus, step: int, lr: float, global_batch: int, micro: int, job: Job) -> list[Tensor]:
+    """The rate, and this rank's share of a step's rows, filled up to whole passes so that shapes never change."""
     share = math.ceil(global_batch / job.world)
     places = range(step * global_batch, (step + 1) * global_batch)[job.rank * share :][:share]
-    return load_batch(corpus, corpus.train, places, share + -share % micro, job, job.args.seed)
+    rows = _read_rows(corpus, corpus.train, places, share + -share % micro, job, job.args.seed)
+    return [torch.full((), lr, dtype=torch.float64, device=job.device).float(), *rows]
+
+
+def training_batch(corpus: Corpus, step: int, global_batch: int, micro: int, job: Job) -> Batch:
+    return _mask_rows(corpus.special, job, *_step_inputs(corpus, step, 0.0, global_batch, micro, job)[1:])
+
+
+@contextmanager
+def _tuned_step(
+    model: Electra, optimizer: Optimizer, corpus: Corpus, global_batch: int, micro: int, job: Job
+) -> Iterator[Callable[..., dict[str, Tensor]]]:
+    """The whole step, as a function of _step_inputs: fused, compiled and replayed as far as the job allows."""
+    args = job.args
+    sample = load_batch(corpus, corpus.train, range(micro), micro, job, args.seed)
+    job.choose_kernels(
+        model,
+        corpus.length,
+        lambda: compare_masking(sample.ids[:8], corpus.special, args.mask_prob, args.replace_prob),
+        lambda: compare_heads(model.config.vocab_size, args.temperature, args.disallow_correct, job.device, job.dtype),
+    )
+    if should_compile(job):
+        job.compile(model)
+
+    def make_step() -> Callable[..., dict[str, Tensor]]:
+        network = job.parallel(model, lambda ddp: ddp(sample, torch.ones(2, device=job.device))[0])
+
+        def step(lr: Tensor, *rows: Tensor) -> dict[str, Tensor]:
+            sums, norm = train_step(network, optimizer, _mask_rows(corpus.special, job, *rows), micro, lr, job)
+            return {"sums": sums, "grad_norm": norm}
+
+        return step
+
+    examples = [_step_inputs(corpus, step, args.lr / 2**step, global_batch, micro, job) for step in (0, 1)]
+    graph = job.has_graphs and not args.no_cuda_graph
+    with (
+        job.replaying(make_step, optimizer, *examples) if graph else nullcontext((make_step(), False)) as (step, graph)
+    ):
+        say(f"{job.describe()}, {'one CUDA graph a step' if graph else 'no CUDA graph'}, {micro} rows a pass")
+        yield step
+
+
+def _flops_per_token(model: Electra, length: int, mask_prob: float) -> float:
+    generator = model.configs["generator"]
+    heads = mask_prob * generator.embedding_size * (generator.hidden_size + generator.vocab_size)
+    heads += model.config.hidden_size**2 if model.discriminator else 0
+    return sum(config.flops(length) for config in model.configs.values()) / length + 6 * heads
 
 
 def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str, Any]) -> None:
@@ -497,17 +554,17 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
     micro = job.micro_batch(global_batch, model.config, corpus.length)
     parameters, epochs = sum(p.numel() for p in model.parameters()), last * global_batch / corpus.train.rows
     say(f"{parameters:,} parameters; {last:,} steps of {global_batch} x {corpus.length} tokens, {epochs:.3g} epochs")
-    say(f"{job.world} x {job.device.type}, {micro} rows a pass, {job.dtype}")
     if args.warmup_steps >= last:
         say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
     optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
     step = run.resume(model, optimizer)
-    if should_compile(job):
-        job.compile(model)
 
-    with memory_advice("--batch_size", micro), job.catching_signals(), Progress(step, last) as progress:
-        sample = load_batch(corpus, corpus.train, range(micro), micro, job, args.seed)
-        ddp = job.distribute(model, lambda ddp: ddp(sample, torch.ones(2, device=job.device))[0])
+    with (
+        memory_advice("--batch_size", micro),
+        _tuned_step(model, optimizer, corpus, global_batch, micro, job) as take_step,
+        job.catching_signals(),
+        Progress(step, last) as progress,
+    ):
         sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=job.device)
         while True:
             stop = job.should_stop()
@@ -523,15 +580,16 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
 
             lr = learning_rate(step, args.lr, args.warmup_steps, last)
             job.seed_dropout(step)
-            batch = training_batch(corpus, step, global_batch, micro, job)
-            step_sums, norm = train_step(ddp, optimizer, batch, micro, lr, job)
+            step_sums, norm = take_step(*_step_inputs(corpus, step, lr, global_batch, micro, job)).values()
             sums, step = sums + step_sums, progress.advance()
 
             if step % args.log_interval == 0 or step in (1, last):
                 optimizer.check(step, last)
                 metrics = summarise(sums, model) | {"lr": lr, "grad_norm": float(norm)}  # sums now hold all ranks'
                 steps, seconds, left = progress.lap()
-                run.log(step, "train", metrics | {"tokens_per_s": float(sums[_SUMS.index("tokens")]) / seconds}, left)
+                tokens = float(sums[_SUMS.index("tokens")])
+                speed = job.speed(tokens * _flops_per_token(model, corpus.length, args.mask_prob), seconds)
+                run.log(step, "train", metrics | {"tokens_per_s": tokens / seconds} | speed, left)
                 _warn_if_stuck(metrics, step - steps, step, args.warmup_steps)
                 sums.zero_()
     if stop:
@@ -572,6 +630,7 @@ def _evaluate_run(args: argparse.Namespace, corpus: Corpus, job: Job) -> None:
     if corpus.length > model.config.max_position_embeddings:
         raise UserError(f"{file} has {model.config.max_position_embeddings} positions; give --data with shorter rows")
     model.load_state_dict(state["model"])
+    job.choose_dtype(state)
     micro = job.micro_batch(state["settings"]["global_batch_size"], model.config, corpus.length)
     with memory_advice("--batch_size", micro):
         metrics = evaluate(model.to(job.device), corpus, job, micro)
@@ -603,10 +662,12 @@ def main(argv: list[str] | None = None) -> None:
         return say(
             f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run with {flags}"
         )
+    job.choose_dtype(run.state, cpu_bfloat16=True)
     if model is None:
         model, info = _model_for(run.state, args), run.state["info"]
     configs = {part: asdict(config) for part, config in model.configs.items()}
     contents = {"configs": configs, "tokenizer": corpus.tokenizer.to_str(), "info": info}
+    contents |= {"device": job.device.type, "dtype": str(job.dtype).removeprefix("torch.")}
     train(model.to(job.device), corpus, job, run, contents)
 
 

@@ -1,7 +1,8 @@
 """What speed.py times: our real steps, and the same work on transformers. Each function returns one turn of work."""
 
-import ctypes
+import contextlib
 import hashlib
+import itertools
 import json
 import statistics
 from collections.abc import Callable
@@ -21,6 +22,7 @@ import pretrain_electra
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 VOCAB, CLS, SEP, MASK = 30522, 2, 3, 4
+OPEN = contextlib.ExitStack()  # for as long as the contender's process lives
 
 
 class Work(NamedTuple):
@@ -30,37 +32,29 @@ class Work(NamedTuple):
     flops: float  # of the model's own matrix products, without padding or unused logits
 
 
-def _encoder_flops(config: model.Config, lengths: list[int]) -> float:
-    """Of a forward pass."""
-    h, e = config.hidden_size, config.embedding_size
-    weights = config.num_hidden_layers * (4 * h * h + 2 * h * config.intermediate_size) + e * h * (e != h)
-    return sum(2 * n * (weights + config.num_hidden_layers * 2 * n * h) for n in lengths)
-
-
 def _pretraining_work(turn: Callable[[], Any], size: str, rows: int, length: int) -> Work:
     preset = model.PRESETS[size]
     disc, gen = preset.config, preset.config.generator(preset.generator_units_scale)
     heads = length * disc.hidden_size**2 + round(0.15 * length) * gen.embedding_size * (gen.hidden_size + VOCAB)
-    forward = _encoder_flops(disc, [length]) + _encoder_flops(gen, [length]) + 2 * heads
-    return Work(turn, rows, rows * length, 3 * rows * forward)
+    return Work(turn, rows, rows * length, rows * (disc.flops(length) + gen.flops(length) + 6 * heads))
 
 
-def _keep_freed_memory() -> None:
-    """The allocator setting that our scripts make for themselves."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(-4, 0)
-    libc.mallopt(-1, 2**31 - 1)
+def _borrow_our_settings() -> None:
+    """Those that our scripts make for their process on a CPU."""
+    model._keep_freed_memory()
+    model._multiply_with_onednn()
 
 
-def _autocast() -> torch.autocast:
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA)
+def _autocast(options: tuple[str, ...]) -> torch.autocast:
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA or "bfloat16" in options)
 
 
-def matrix_products() -> Work:
+def matrix_products(_: Path, dtype: str, *options: str) -> Work:
+    if "settings" in options:
+        _borrow_our_settings()
     n = 8192 if CUDA else 1024
-    x = torch.randn(n, n, device=DEVICE, dtype=torch.bfloat16 if CUDA else torch.float32)
-    out = torch.empty_like(x)
-    return Work(lambda: [torch.mm(x, x, out=out) for _ in range(20)], 0, 0, 20 * 2 * n**3)
+    x = torch.randn(n, n, device=DEVICE, dtype=getattr(torch, dtype))
+    return Work(lambda: sum(len(x @ x) for _ in range(20)), 0, 0, 20 * 2 * n**3)
 
 
 def write_random_shards(folder: Path, rows: int, length: int, shards: int = 1, vocab: int = VOCAB) -> None:
@@ -87,23 +81,20 @@ def write_random_shards(folder: Path, rows: int, length: int, shards: int = 1, v
 
 
 def our_pretraining(scratch: Path, size: str, rows: int, length: int, *flags: str) -> Work:
-    """pretrain_electra.py's own step: reading, masking, the stop vote, DDP and the update."""
+    """pretrain_electra.py's own step: reading, masking, the stop vote and the update."""
     write_random_shards(scratch, 1024, length)
     args = pretrain_electra.parse_args(["--data", str(scratch), "--output_dir", "-", "--model_name", size, *flags])
     corpus, job = pretrain_electra.Corpus(args), model.Job(args)
     electra = pretrain_electra.build_model(args, corpus)[0].to(job.device)
     optimizer = model.Optimizer(electra, args, job.dtype == torch.float16)
-    if pretrain_electra.should_compile(job):
-        job.compile(electra)
-    ddp, micro = job.distribute(electra, lambda _: torch.zeros(())), job.micro_batch(rows, electra.config, length)
-    steps = iter(range(10**9))
+    micro, steps = job.micro_batch(rows, electra.config, length), itertools.count()
+    take_step = OPEN.enter_context(pretrain_electra._tuned_step(electra, optimizer, corpus, rows, micro, job))
 
     def turn() -> None:
         step = next(steps)
         job.should_stop()
         job.seed_dropout(step)
-        batch = pretrain_electra.training_batch(corpus, step, rows, micro, job)
-        pretrain_electra.train_step(ddp, optimizer, batch, micro, 1e-5, job)
+        take_step(*pretrain_electra._step_inputs(corpus, step, 1e-5, rows, micro, job))
 
     return _pretraining_work(turn, size, rows, length)
 
@@ -112,8 +103,8 @@ def their_pretraining(_: Path, size: str, rows: int, length: int, *options: str)
     """Plain: the two models as they come. "tuned": logits at the masked positions only. Batches cost them nothing."""
     import transformers
 
-    if "allocator" in options:
-        _keep_freed_memory()
+    if "settings" in options:
+        _borrow_our_settings()
     preset = model.PRESETS[size]
     config = preset.config.generator(preset.generator_units_scale)
     generator = transformers.ElectraForMaskedLM(transformers.ElectraConfig(**asdict(config)))
@@ -132,7 +123,7 @@ def their_pretraining(_: Path, size: str, rows: int, length: int, *options: str)
     def turn() -> None:
         positions = torch.rand(rows, length, device=DEVICE).topk(round(0.15 * length)).indices
         masked, targets = ids.scatter(1, positions, MASK), ids.gather(1, positions)
-        with _autocast():
+        with _autocast(options):
             if "tuned" in options:
                 states = generator.electra(masked, **inputs).last_hidden_state.take_along_dim(positions[..., None], 1)
                 logits = generator.generator_lm_head(generator.generator_predictions(states))
@@ -162,9 +153,8 @@ def _squad_batches(rows: int, grouped: bool) -> list[list[int]]:
 
 def _squad_work(turn: Callable[[], Any], size: str, batches: list[list[int]], training: bool) -> Work:
     lengths = [n for batch in batches for n in batch]
-    return Work(
-        turn, len(lengths), sum(lengths), _encoder_flops(model.PRESETS[size].config, lengths) * (1 + 2 * training)
-    )
+    flops = sum(map(model.PRESETS[size].config.flops, lengths))
+    return Work(turn, len(lengths), sum(lengths), flops if training else flops / 3)
 
 
 def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
@@ -174,6 +164,7 @@ def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
     )
     job, batches = model.Job(args), _squad_batches(rows, grouped=task == "predict")
     reader = finetune_squad.Reader(model.PRESETS[size].config, "linear").to(job.device)
+    job.choose_kernels(reader, 384)
     rng, windows = np.random.default_rng(0), []
     for index, n in enumerate(n for batch in batches for n in batch):
         ids, offsets = rng.integers(5, VOCAB, n - 1), np.arange(2 * (n - 15)).reshape(-1, 2)
@@ -181,7 +172,7 @@ def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
     if task == "predict":
         return _squad_work(lambda: finetune_squad.predict(reader, windows, SEP, job), size, batches, False)
     optimizer = finetune_squad.make_optimizer(reader, args, job.dtype == torch.float16)
-    ddp, micro = job.distribute(reader, lambda _: torch.zeros(())), job.micro_batch(rows, reader.encoder.config, 384)
+    ddp, micro = job.parallel(reader, lambda _: torch.zeros(())), job.micro_batch(rows, reader.encoder.config, 384)
 
     def turn() -> None:
         for batch in (windows[:rows], windows[rows:]):
@@ -193,8 +184,8 @@ def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
 def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work:
     import transformers
 
-    if "allocator" in options:
-        _keep_freed_memory()
+    if "settings" in options:
+        _borrow_our_settings()
     config = transformers.ElectraConfig(**asdict(model.PRESETS[size].config))
     reader = transformers.ElectraForQuestionAnswering(config).to(DEVICE).train(task == "train")
     optimizer = torch.optim.AdamW(reader.parameters(), 1e-5, fused=True)
@@ -205,7 +196,7 @@ def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work
         for lengths in batches:
             real = torch.arange(max(lengths) if "grouped" in options else 384) < torch.tensor(lengths)[:, None]
             ids, mask = torch.randint(5, VOCAB, real.shape).to(DEVICE), real.long().to(DEVICE)
-            with _autocast(), torch.inference_mode(task == "predict"):
+            with _autocast(options), torch.inference_mode(task == "predict"):
                 out = reader(ids, attention_mask=mask, token_type_ids=mask, **(labels if task == "train" else {}))
             if task == "predict":
                 out.start_logits.cpu(), out.end_logits.cpu()

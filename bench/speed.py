@@ -1,6 +1,6 @@
 """Times our steps beside the same work on transformers, and prints a table for each job.
 
-    python bench/speed.py [small] [base] [squad-train] [squad-predict]
+    python bench/speed.py [small] [base] [squad-train] [squad-predict] [small-bfloat16]
 
 Each contender has a process of its own. They take turns, so that a machine whose speed drifts treats them alike,
 and each figure is the median turn. A first turn, which compiles, is not counted. Linux only.
@@ -25,37 +25,46 @@ import contenders  # noqa: E402
 from contenders import CUDA  # noqa: E402
 
 
-def _pretraining(*shape: Any, allocator: bool) -> dict[str, tuple[Any, ...]]:
-    peers = {"plain": (), "tuned": ("tuned",), "tuned, compiled": ("tuned", "compiled")}
-    if allocator:
-        peers |= {f"{name}, our allocator setting": (*options, "allocator") for name, options in peers.items()}
-    other = "--no_compile" if CUDA else "--compile"
-    ours = {"ours": ("our_pretraining", *shape), f"ours, {other}": ("our_pretraining", *shape, other)}
-    return ours | {name: ("their_pretraining", *shape, *options) for name, options in peers.items()}
+def _pretraining(*shape: Any, dtype: str, thorough: bool) -> dict[str, tuple[Any, ...]]:
+    peers: dict[str, tuple[str, ...]] = {"plain": (), "tuned": ("tuned",)}
+    ours: dict[str, tuple[str, ...]] = {"ours": ()}
+    if CUDA:  # each of our parts switched off in turn
+        switches = ["--kernels torch", "--no_cuda_graph", "--no_compile"] if thorough else ["--kernels torch"]
+        ours |= {f"ours, {flags}": tuple(flags.split()) for flags in switches}
+        peers["tuned, compiled"] = ("tuned", "compiled")
+    elif thorough:
+        peers["tuned, with our settings"] = ("tuned", "settings")
+    if not CUDA and dtype == "bfloat16":
+        ours["ours, float32"] = ("--dtype", "float32")
+    job = {name: ("our_pretraining", *shape, "--dtype", dtype, *flags) for name, flags in ours.items()}
+    return job | {name: ("their_pretraining", *shape, dtype, *options) for name, options in peers.items()}
 
 
 def _squad(*shape: Any) -> dict[str, tuple[Any, ...]]:
     peers: dict[str, tuple[str, ...]] = {"padded to 384": (), "grouped by length": ("grouped",)}
     if not CUDA:
-        peers["grouped, our allocator setting"] = ("grouped", "allocator")
+        peers["grouped, with our settings"] = ("grouped", "settings")
     return {"ours": ("our_squad", *shape)} | {
         name: ("their_squad", *shape, *options) for name, options in peers.items()
     }
 
 
+_DTYPE = "bfloat16" if CUDA else "float32"
 JOBS = {
-    "small": _pretraining("small", 128 if CUDA else 16, 128, allocator=not CUDA),
-    "base": _pretraining("base", *((128, 128) if CUDA else (2, 512)), allocator=False),
+    "small": _pretraining("small", 128 if CUDA else 16, 128, dtype=_DTYPE, thorough=True),
+    "base": _pretraining("base", 32 if CUDA else 2, 512, dtype=_DTYPE, thorough=False),
     "squad-train": _squad("small", 32 if CUDA else 16, "train"),
     "squad-predict": _squad("small", 32, "predict"),
 }
+if not CUDA and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
+    JOBS["small-bfloat16"] = _pretraining("small", 16, 128, dtype="bfloat16", thorough=True)
 
 
 def _serve(pipe: Connection, function: str, *arguments: Any) -> None:
     """Do a turn whenever asked, and answer with its seconds and the peak memory so far."""
     sys.stdout = sys.stderr
     with tempfile.TemporaryDirectory() as scratch:
-        work = getattr(contenders, function)(*([Path(scratch), *arguments] if arguments else []))
+        work = getattr(contenders, function)(Path(scratch), *arguments)
         while repeats := pipe.recv():
             work.turn()  # takes back the memory that the last turn gave up
             if CUDA:
@@ -73,7 +82,11 @@ def _serve(pipe: Connection, function: str, *arguments: Any) -> None:
 
 def compare(job: dict[str, tuple[Any, ...]], turns: int) -> None:
     context, pipes = multiprocessing.get_context("spawn"), {}
-    for name, arguments in {**job, "matmul": ("matrix_products",)}.items():
+    dtype = "bfloat16" if "bfloat16" in job["ours"] else _DTYPE
+    products = {"matmul": ("matrix_products", dtype)}
+    if dtype == "float32":
+        products["our matmul"] = ("matrix_products", dtype, "settings")
+    for name, arguments in (job | products).items():
         pipes[name], theirs = context.Pipe()
         context.Process(target=_serve, args=(theirs, *arguments)).start()
         theirs.close()
@@ -91,8 +104,11 @@ def compare(job: dict[str, tuple[Any, ...]], turns: int) -> None:
     times = {name: [result[0] for result in results[name]] for name in results}
     seconds = {name: statistics.median(times[name]) for name in times}
     rate = results["matmul"][0][2][2] / seconds["matmul"]
-    print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
-    print("| | Seconds (range) | Rows/s | Tokens/s | Ours is faster by | Peak GB | Share of that rate |")
+    print(f"torch's matrix products run at {rate / 1e9:,.0f} GFLOP/s.")
+    if "our matmul" in seconds:
+        print(f"With our settings, at {rate * seconds['matmul'] / seconds['our matmul'] / 1e9:,.0f}.")
+    print()
+    print("| | Seconds (range) | Rows/s | Tokens/s | Ours is faster by | Peak GB | Share of torch's rate |")
     print("|---" * 7 + "|")
     for name in job:
         _, peak, (rows, tokens, flops) = results[name][-1]

@@ -50,6 +50,7 @@ def write_squad(path, records):
 def pretraining(shards, output, steps=8, batch=8):
     flags = ["--data", shards, "--output_dir", output, "--model_name", "tiny", "--config_overrides", SHAPE]
     flags += ["--num_train_steps", steps, "--warmup_steps", 2, "--log_interval", 1, "--no_compile"]
+    flags += ["--dtype", "float32"]  # the default depends on the processor
     return ["pretrain_electra", *flags, *(["--global_batch_size", batch] if batch else [])]
 
 

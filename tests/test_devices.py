@@ -11,6 +11,7 @@ from test_kernels import assert_same_with_gradients, naive_attention
 from test_pretraining import prepared
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import model
 import pretrain_electra
@@ -89,6 +90,65 @@ def test_16_bits_stay_close_to_float32(tmp_path, command, device):
         assert column(tmp_path / dtype) == pytest.approx(column(tmp_path / "float32"), rel=0.02)
     assert column(tmp_path / "bfloat16") != column(tmp_path / "float32")
     assert last_state(tmp_path / "float16")["scaler"]["loss_scale"] == 1024
+
+
+def on_a_processor(with_bfloat16):
+    answer = f"lambda: {with_bfloat16}"
+    return f"import torch; torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = {answer}\n"
+
+
+@pytest.mark.parametrize("native, dtype", [(True, "torch.bfloat16"), (False, "torch.float32")])
+def test_a_new_run_takes_the_processors_type_and_keeps_it_on_another(tmp_path, shards, native, dtype):
+    command = [*samples.pretraining(shards, tmp_path, steps=2), "--dtype", "auto"]
+    assert dtype in run(*command, prelude=on_a_processor(native) + samples.signal_at_step(1))
+    assert dtype in run(*command, prelude=on_a_processor(not native))
+
+
+def test_ranks_take_bfloat16_only_if_all_have_it(tmp_path, shards):
+    prelude = "import os\n" + on_a_processor("os.environ['RANK'] == '0'")
+    assert "torch.float32" in run(
+        *samples.pretraining(shards, tmp_path, 1), "--dtype", "auto", ranks=2, prelude=prelude
+    )
+
+
+@pytest.mark.parametrize("flags, warns", [([], True), (["--gpus", "-1"], False)])
+def test_an_unusable_gpu_is_announced(tmp_path, shards, flags, warns):
+    prelude = """import glob, os, torch; torch.cuda.is_available = lambda: False; del os.environ["CUDA_VISIBLE_DEVICES"]
+glob.glob = lambda pattern, **_: ["/dev/nvidia0"] * ("nvidia" in pattern)"""
+    assert ("RUNS ON THE CPU" in run(*samples.pretraining(shards, tmp_path, 1), *flags, prelude=prelude)) == warns
+
+
+def test_a_compiled_backward_pass_runs_outside_autocast_as_an_eager_one_does(job_for, shards, monkeypatch):
+    job, network = prepared(job_for, shards)[2], torch.nn.Linear(8, 8)
+    monkeypatch.setattr(torch._functorch.config, "backward_pass_autocast", "same_as_forward")
+    monkeypatch.setattr(model.shutil, "which", bool)
+    job.compile(network)
+
+    @torch.compile(backend="aot_eager")
+    def in_float32(x):
+        with torch.autocast("cpu", enabled=False):
+            return network(x).square().sum()
+
+    x = torch.randn(4, 8, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = in_float32(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (loss, network(x).square().sum())))
+
+
+def test_logged_flops_are_those_that_torch_counts(job_for, shards):
+    electra, corpus, job = prepared(job_for, shards)
+    with FlopCounterMode(display=False) as counter:
+        electra(pretrain_electra.training_batch(corpus, 0, 4, 4, job), torch.ones(2))[0].backward()
+    ours = 4 * 32 * pretrain_electra._flops_per_token(electra, 32, 0.15)
+    assert ours == pytest.approx(counter.get_total_flops(), rel=0.02)  # it counts the vocabulary's padding too
+
+
+def test_mfu_is_given_only_for_a_known_card(job_for, shards, monkeypatch):
+    job = prepared(job_for, shards, "--dtype", "bfloat16")[2]
+    job.device = torch.device("cuda")
+    for card, known in (("NVIDIA H100 80GB HBM3", {"mfu": 0.5}), ("NVIDIA RTX A1000", {})):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda card=card: card)
+        assert job.speed(989e12, 2) == {"tflops": 494.5} | known
 
 
 def test_no_compiler_means_a_notice_and_eager_mode(tmp_path, shards, pretrained):
@@ -172,8 +232,10 @@ def test_gpu_masks_and_samples_are_the_cpus():
 @on_gpu
 def test_gpu_defaults_start_nccl_and_resume(tmp_path, command):
     ranks = min(2, torch.cuda.device_count())
-    flags = ["--compile"] if command("")[0] == "pretrain_electra" else []  # the default, which samples.py turns off
-    assert f"{ranks} x cuda" in run(*command(tmp_path / "a"), *flags, ranks=ranks)
+    pretraining = command("")[0] == "pretrain_electra"
+    flags = ["--compile", "--dtype", "auto"] * pretraining  # the defaults, which samples.py changes
+    output = run(*command(tmp_path / "a"), *flags, ranks=ranks)
+    assert f"{ranks} x cuda" in output and "triton kernels" in output and ("one CUDA graph" in output) == pretraining
     for prelude in (samples.signal_at_step(3), ""):
         run(*command(tmp_path / "b"), *flags, ranks=ranks, prelude=prelude)
     assert column(tmp_path / "b") == pytest.approx(column(tmp_path / "a"), rel=1e-2)

@@ -35,8 +35,16 @@ def close(actual, stored):
     torch.testing.assert_close(actual, stored, atol=5e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("micro", [4, 1])
-def test_five_pretraining_steps(job_for, monkeypatch, micro):
+def use_kernels(network, fused):
+    if fused:
+        pytest.importorskip("triton")
+    for module in network.modules():
+        if isinstance(module, model.Encoder):
+            module.fused = fused
+
+
+@pytest.mark.parametrize("micro, fused", [(4, False), (1, False), (4, True)])
+def test_five_pretraining_steps(job_for, monkeypatch, micro, fused):
     gold, settings = load("pretrain")
     args = pretrain_electra.parse_args(["--data", "-", "--output_dir", "-"])
     configs = {part: config_of(settings[part]) for part in ("discriminator", "generator")}
@@ -44,6 +52,8 @@ def test_five_pretraining_steps(job_for, monkeypatch, micro):
     electra = pretrain_electra.Electra(configs, args)
     for part, config in configs.items():
         electra.get_submodule(part).load_state_dict(weights(gold, f"{part}/", config))
+
+    use_kernels(electra, fused)
 
     # The reference fixes its samples. Ours come from the real sampler, given the middle of each one's interval.
     probs = gold["gen_logits"].softmax(-1)
@@ -55,7 +65,8 @@ def test_five_pretraining_steps(job_for, monkeypatch, micro):
     logits = electra.generator(batch.masked_ids, batch.segments, real, batch.positions)
     close(logits[..., :64], gold["gen_logits"])
     loss, sums, calls, corrupted = electra(batch, torch.stack([used.sum(), real.sum()]))
-    close(calls, gold["disc_logits"])
+    compared = real | (not fused)  # the kernels do no work on padding
+    close(calls[compared], gold["disc_logits"][compared])
     close(loss, gold["total_loss"])
     assert torch.equal((corrupted != batch.ids).long(), gold["disc_labels"])
     job = job_for(args)
@@ -63,11 +74,13 @@ def test_five_pretraining_steps(job_for, monkeypatch, micro):
     close(torch.tensor(metrics["gen_loss"]), gold["mlm_loss"])
     close(torch.tensor(metrics["disc_loss"]), gold["disc_loss"])
 
+    head = "fused_loss_and_sample" if fused else "loss_and_sample"
+
     def fixed_samples(logits, targets, samples, *options):
-        losses, _, correct = model.loss_and_sample(logits, targets, torch.zeros_like(uniforms[: len(logits)]), *options)
+        losses, _, correct = getattr(model, head)(logits, targets, torch.zeros_like(uniforms[: len(logits)]), *options)
         return losses, samples, correct
 
-    monkeypatch.setattr(pretrain_electra, "loss_and_sample", fixed_samples)  # the intervals move with the weights
+    monkeypatch.setattr(pretrain_electra, head, fixed_samples)  # the intervals move with the weights
     batch = batch._replace(uniforms=gold["sampled_ids"])
     ddp, optimizer = job.distribute(electra, None), model.Optimizer(electra, args)
     for step in range(5):
@@ -92,13 +105,16 @@ def reader():
     return reader, gold, settings
 
 
-def test_squad_logits_loss_and_beams(reader):
+@pytest.mark.parametrize("fused", [False, True])
+def test_squad_logits_loss_and_beams(reader, fused):
     reader, gold, _ = reader
+    use_kernels(reader, fused)
     names = ("input_ids", "token_type_ids", "attention_mask", "start_positions", "end_positions")
     batch = finetune_squad.Batch(*(gold[name] for name in names))._replace(real=gold["attention_mask"].bool())
     x, start_logits, penalty = reader._encode(batch)
-    close(start_logits, gold["start_logits"])
-    close(reader.head.end_logits(x, batch.starts[:, None])[:, 0] + penalty, gold["end_logits"])
+    compared = batch.real | (not fused)
+    close(start_logits[compared], gold["start_logits"][compared])
+    close((reader.head.end_logits(x, batch.starts[:, None])[:, 0] + penalty)[compared], gold["end_logits"][compared])
     close(reader(batch), gold["per_example_loss"])
     close(reader(batch).sum(), gold["total_loss"])
     names = ("start_top_index", "start_top_log_probs", "end_top_index", "end_top_log_probs", "answerable_logit")

@@ -45,6 +45,30 @@ def test_attention(monkeypatch, p, block):
     assert_same_with_gradients(actual, naive_attention(qkv, real, 2, keep), qkv)
 
 
+@pytest.mark.parametrize("size", [8, 26])
+def test_torchs_gpu_attention_gets_only_what_it_fuses_and_gets_right(monkeypatch, size):
+    calls, real_attention = [], F.scaled_dot_product_attention
+    monkeypatch.setattr(model, "_GPU_SCORES", 3 * 2 * 20 * 7)
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *a, **k: calls.append(a[0].shape) or real_attention(*a, **k)
+    )
+    qkv, real = torch.randn(3, 20, 3 * 2 * size, requires_grad=True), torch.arange(20) < torch.tensor([[20], [11], [1]])
+    actual = model._attend_on_gpu(*qkv.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4), model._padding_bias(real), 0.0)
+    assert_same_with_gradients(actual.transpose(1, 2).flatten(2), naive_attention(qkv, real, 2), qkv)
+    assert [shape[2:] for shape in calls] == [(queries, {8: 8, 26: 32}[size]) for queries in (7, 7, 6)]
+
+
+@pytest.mark.parametrize(
+    "rows, inputs, outputs", [(300, 64, 256), (300, 256, 64), (5, 3, 1), (2**16, 64, 1), (0, 8, 8)]
+)
+def test_a_jobs_matrix_products_are_right(job_for, rows, inputs, outputs):
+    job_for(pretrain_electra.parse_args(["--data", "-", "--output_dir", "-"]))  # which may hand them to oneDNN
+    x, layer = torch.randn(rows, 2 * inputs, requires_grad=True), torch.nn.Linear(inputs, outputs)
+    for part in (x[:, :inputs].clone(), x[:, ::2]):
+        expected = part.double() @ layer.weight.double().T + layer.bias
+        assert_same_with_gradients(layer(part), expected, [part, *layer.parameters()], atol=2e-3)
+
+
 def test_attention_with_dropout_keeps_memory_linear_in_length(monkeypatch):
     monkeypatch.setattr(model, "_ATTENTION_SCORES", 2**14)
     saved = []

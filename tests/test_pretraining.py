@@ -87,7 +87,12 @@ def test_the_run_folder(pretrained):
     log, [held_out] = records(pretrained), records(pretrained, "valid")
     both = {"step", "split", "loss", "gen_loss", "disc_loss", "disc_constant_loss", "gen_accuracy", "replaced_rate"}
     both |= {"disc_precision", "disc_recall"}
-    assert held_out.keys() == both | {"disc_auc"} and log[0].keys() == both | {"lr", "grad_norm", "tokens_per_s"}
+    assert held_out.keys() == both | {"disc_auc"} and log[0].keys() == both | {
+        "lr",
+        "grad_norm",
+        "tokens_per_s",
+        "tflops",
+    }
     assert [record["step"] for record in log] == list(range(1, 9)) and log[-1]["loss"] < log[0]["loss"]
     assert log[0]["loss"] == pytest.approx(math.log(400) + 50 * math.log(2), abs=3)
     assert [file.name for file in checkpoints(pretrained)] == ["checkpoint-0000004.pt", "checkpoint-0000008.pt"]

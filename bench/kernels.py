@@ -1,0 +1,87 @@
+"""On a GPU: times each Triton kernel beside torch's ways of doing its work, and counts a step's launches.
+
+    python bench/kernels.py
+
+Attention and the head run forward and backward, in bfloat16. Each time is that of a CUDA graph, so Python is left out.
+"""
+
+import functools
+import math
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton.testing import do_bench_cudagraph
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import contenders  # noqa: E402
+
+import model  # noqa: E402
+
+
+def _compare(work: str, ways: dict[str, Callable[[], Any]], differentiate: Tensor | None = None) -> None:
+    def turn(way: Callable[[], Any]) -> None:
+        out = way()
+        if differentiate is not None:
+            out = out if torch.is_tensor(out) else out[0]
+            torch.autograd.grad(out, differentiate, out.detach())
+
+    times = {name: 1000 * do_bench_cudagraph(functools.partial(turn, way)) for name, way in ways.items()}
+    for name, time in times.items():
+        print(f"| {work} | {name} | {time:,.0f} | {time / times['ours']:.2f} |", flush=True)
+
+
+def _attention(rows: int, length: int, heads: int) -> None:
+    qkv = torch.randn(rows, length, 3 * heads * 64, dtype=torch.bfloat16, requires_grad=True)
+    lengths, bias = torch.full([rows], length, dtype=torch.int32), qkv.new_zeros(rows, 1, 1, length)
+
+    def without_a_mask() -> Tensor:
+        q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1).transpose(1, 2).flatten(2)
+
+    ways = {
+        "ours": lambda: model.fused_attention(qkv, lengths, heads, 0.1),
+        "torch": lambda: model.attention(qkv, bias, heads, 0.1),
+        "torch's flash, which takes no padding": without_a_mask,
+    }
+    _compare(f"attention, {rows} × {length}, {heads} heads", ways, qkv)
+
+
+def _three_ways(name: str, *inputs: Any) -> dict[str, Callable[[], Any]]:
+    plain = getattr(model, name)
+    forms = {"ours": getattr(model, f"fused_{name}"), "torch": plain, "torch, compiled": torch.compile(plain)}
+    return {way: functools.partial(form, *inputs) for way, form in forms.items()}
+
+
+def _launches() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        work = contenders.our_pretraining(Path(scratch), "small", 128, 128)
+        work.turn()
+        with torch.profiler.profile() as profile:
+            work.turn()
+        contenders.OPEN.close()
+    count = sum(bool(re.match("cu(da)?(Launch|GraphLaunch|Memcpy|Memset)", event.name)) for event in profile.events())
+    print(f"\nA step of small is {count} launches from the host.")
+
+
+def main() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    print("| Work | Way | Microseconds | Ours is faster by |\n|---|---|---|---|")
+    with torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):
+        for shape in ((128, 128, 4), (32, 512, 12), (1, 16384, 12)):
+            _attention(*shape)
+        logits = F.pad(torch.randn(128, 19, 30522), (0, 70), value=-math.inf).bfloat16().requires_grad_()
+        ids, noise = torch.randint(5, 30522, (128, 128)), torch.rand(128, 2, 128)
+        _compare("the head", _three_ways("loss_and_sample", logits, ids[:, :19].clone(), torch.rand(128, 19)), logits)
+        _compare("masking", _three_ways("mask_tokens", ids, noise, model.SpecialIds(0, 2, 3, 4), 0.15, 0.85))
+    _launches()
+
+
+if __name__ == "__main__":
+    main()
