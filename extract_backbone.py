@@ -1,20 +1,23 @@
 """A checkpoint to a model folder, which finetune_squad.py and transformers both load.
 
-python extract_backbone.py run --output backbone
-python extract_backbone.py run/checkpoint-0050000.pt --output generator --part generator
+    python extract_backbone.py run --output backbone
+    python extract_backbone.py run/checkpoint-0050000.pt --output generator --part generator
+
+A network that was changed in model.py loads only with that model.py.
 """
 
 from pathlib import Path
 
-from model import Parser, UserError, clean_exit, list_checkpoints, load_model, save_model, say
+from model import Parser, UserError, clean_exit, list_checkpoints, load_model, save_model, say, users_files
 
 
 @clean_exit()
+@users_files()
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_argument("source", metavar="RUN|CHECKPOINT", help="of a run, the newest sound checkpoint is taken")
-    parser.flag("--output", Path, None, "the model folder to write", required=True)
-    parser.flag("--part", ["discriminator", "generator"], None, "default: the discriminator, or the only network")
+    parser.flag("--output", Path, None, "the model folder to write", required=True, metavar="DIR")
+    parser.flag("--part", ["discriminator", "generator"], None, "the network (default: the discriminator, if any)")
     parser.flag("--overwrite", bool, False, "replace another model in the output folder")
     args = parser.read(argv)
 

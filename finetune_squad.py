@@ -9,7 +9,6 @@ The same command, run again, resumes.
 
 import argparse
 import gzip
-import itertools
 import json
 import math
 import re
@@ -19,13 +18,13 @@ import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -33,104 +32,215 @@ from tqdm import tqdm
 
 from model import (
     COUNT,
-    POSITIVE,
     PRESETS,
-    SHARE,
     UNSPACED,
     WHOLE,
     Config,
     Encoder,
+    FinetuningSettings,
     Job,
     Optimizer,
-    Parser,
-    Progress,
     Run,
     SavedModel,
+    Stopped,
     UserError,
-    add_training_flags,
+    as_namespace,
+    checkpoint_contents,
     clean_exit,
     fingerprint,
+    flag,
+    layerwise_optimizer,
     learning_rate,
     linear,
     list_checkpoints,
     load_model,
+    mean_over,
     memory_advice,
+    nearest_preset,
+    newest_checkpoint,
     number,
-    read_training_flags,
+    read_checkpoint,
+    read_flags,
+    read_json,
+    recipe_of,
     save_model,
     say,
+    shuffled_batches,
     special_ids,
-    wait_for_ranks,
+    users_files,
     with_dropout,
     write_json,
 )
 
-_CPU_TRAINING_TOKENS, _CPU_PREDICTION_TOKENS = 512, 1024  # a pass; prediction sorts all windows, so it pads less
-
-# The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
-_RECIPE = """qa_head epochs num_train_steps warmup_ratio lr layerwise_decay untunable_depth wd adam_betas adam_epsilon
-    max_grad_norm max_seq_length doc_stride max_query_length seed hidden_dropout_prob attention_dropout_prob
-    backbone_path param_checkpoint""".split()  # noqa: SIM905
+_CPU_PREDICTION_TOKENS = 1024  # a pass; more than in training, since all windows are sorted and so padded less
 _WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
 
 
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = Parser(__doc__)
-    flag = parser.flag
-    flag("--backbone_path", str, None, "a model folder, run, checkpoint or hub name to fine-tune")
-    flag("--param_checkpoint", str, None, "a fine-tuned model, to use or to train further")
-    flag("--model_name", list(PRESETS), None, "the preset of --lr and --layerwise_decay (default: the nearest)")
-    flag("--output_dir", Path, None, "the folder for the model, the answers and the scores")
-    flag("--train_file", Path, None, "questions to train on: SQuAD's JSON, flat records or MRQA")
-    flag("--dev_file", Path, None, "questions to score")
-    flag("--data_dir", Path, None, "a folder with train-vVERSION.json and dev-vVERSION.json")
-    flag("--version", ["1.1", "2.0"], None, "2.0 may answer with nothing (default: as the data and the model say)")
-    flag("--predict_file", Path, None, "questions to answer without scoring")
-    flag("--question", str, None, "one question to answer from --context")
-    flag("--context", str, None, "its passage")
-    flag("--score", Path, None, "only score this predictions file against the dev file")
-    flag("--qa_head", ["paper", "linear"], None, "default: the model's own, else the paper's")
-    flag("--epochs", POSITIVE, 2.0, "passes over the windows, unless --num_train_steps is given")
-    flag("--warmup_ratio", SHARE, 0.1, "share of the steps with a rising rate")
-    flag("--layerwise_decay", number(float, "(0, 1]"), None, "factor on the rate per layer down; 1 for none")
-    flag("--untunable_depth", number(int, "[-1, inf)"), 0, "if above 0, freeze the embeddings and this many layers")
-    flag("--max_seq_length --max_seq_len", number(int, "[8, inf)"), None, "default: the model's trained length, or 512")
-    flag("--doc_stride", COUNT, None, "step between windows (default: 128, or half a window if that is less)")
-    flag("--max_query_length", COUNT, None, "tokens kept of a question, at most half a row (default: 64)")
-    flag("--max_answer_length", COUNT, None, "most tokens in an answer (default: 30)")
-    flag("--start_top_n", COUNT, 20, "starts tried per window")
-    flag("--end_top_n", COUNT, 20, "ends tried per start")
-    flag("--n_best_size", WHOLE, 20, "answers per question in nbest_predictions.json")
-    flag("--null_threshold", number(float, "[-inf, inf]"), None, "no answer above this (default: the model's, or 0)")
-    flag("--eval_batch_size", COUNT, 32, "most windows per pass in prediction")
-    flag("--all_evaluate", bool, False, "also score every kept checkpoint")
-    flag("--overwrite_cache", bool, False, "accepted for GluonNLP's commands; nothing is cached")
-    add_training_flags(parser, weight_decay=0.0, save_interval=1000)
-    args = read_training_flags(parser, argv)
+@dataclass(frozen=True, kw_only=True)
+class Settings(FinetuningSettings):
+    """Each field is a flag. A resumed run must repeat all that aren't marked free."""
 
+    model_name: str | None = flag(
+        None, "the preset of the rates (default: the nearest)", list(PRESETS), free=True, group="the model"
+    )
+    qa_head: Literal["paper", "linear"] = flag(None, "the head (default: the model's own, else the paper's)")
+    untunable_depth: int = flag(0, "if above 0, freeze the embeddings and this many layers", number(int, "[-1, inf)"))
+
+    train_file: Path = flag(
+        None, "questions to train on: SQuAD, flat records or MRQA", free=True, group="the questions"
+    )
+    dev_file: Path = flag(None, "questions to score", free=True)
+    data_dir: Path | None = flag(None, "a folder with train-vVERSION.json and dev-vVERSION.json", free=True)
+    version: Literal["1.1", "2.0"] = flag(None, "2.0 may answer with nothing (default: by data and model)", free=True)
+    predict_file: Path | None = flag(None, "questions to answer without scoring", free=True)
+    question: str | None = flag(None, "one question to answer from --context", free=True, metavar="TEXT")
+    context: str | None = flag(None, "its passage", free=True, metavar="TEXT")
+    score: Path | None = flag(None, "only score these predictions against the dev file", free=True, metavar="FILE")
+    overwrite_cache: bool = flag(False, "accepted for GluonNLP's commands; nothing is cached", free=True)
+
+    max_seq_length: int = flag(
+        None,
+        "tokens per row (default: the model's trained length, or 512)",
+        number(int, "[8, inf)"),
+        also="--max_seq_len",
+        group="windows",
+    )
+    doc_stride: int | None = flag(None, "step between windows (default: 128, or half a window if that is less)", COUNT)
+    max_query_length: int = flag(None, "tokens kept of a question, at most half a row (default: 64)", COUNT)
+
+    max_answer_length: int = flag(None, "most tokens in an answer (default: 30)", COUNT, free=True, group="answers")
+    start_top_n: int = flag(20, "starts tried per window", COUNT, free=True)
+    end_top_n: int = flag(20, "ends tried per start", COUNT, free=True)
+    n_best_size: int = flag(20, "answers per question in nbest_predictions.json", WHOLE, free=True)
+    null_threshold: float | None = flag(
+        None, "no answer above this (default: the model's, or 0)", number(float, "[-inf, inf]"), free=True
+    )
+    eval_batch_size: int = flag(32, "most windows per pass in prediction", COUNT, free=True)
+    all_evaluate: bool = flag(False, "also score every kept checkpoint", free=True)
+
+    output_dir: Path = flag(None, "the folder for the model, the answers and the scores")
+
+
+# ---- The plan --------------------------------------------------------------------------------------------------------
+
+_SHAPE_THE_WINDOWS = {"qa_head", "max_seq_length", "doc_stride", "max_query_length"}  # in training and after it
+_SHAPE_THE_ANSWERS = {"start_top_n", "end_top_n", "n_best_size", "null_threshold", "eval_batch_size"}
+_PACE_THE_TRAINING = {"seed", "batch_size", "num_accumulated", "log_interval", "save_interval", "max_saved_ckpt"}
+_PACE_THE_TRAINING |= {"tensorboard", "max_minutes", "compile"}
+
+
+def _planned(given: dict[str, Any]) -> Settings:
+    """Settle whether to train and to evaluate, and on which files."""
+    args = Settings(**given)
     both = not (args.do_train or args.do_eval or args.score)
+    train_file, dev_file = args.train_file, args.dev_file
     if args.data_dir:
-        args.dev_file = args.dev_file or args.data_dir / f"dev-v{args.version or '1.1'}.json"
+        dev_file = dev_file or args.data_dir / f"dev-v{args.version or '1.1'}.json"
         if args.do_train or (both and not args.param_checkpoint):
-            args.train_file = args.train_file or args.data_dir / f"train-v{args.version or '1.1'}.json"
-    args.do_train = bool(args.do_train or (both and args.train_file))
-    args.do_eval = bool(args.do_eval or args.all_evaluate or (both and args.dev_file))
-    if not (args.do_train or args.do_eval or args.score or args.predict_file or args.question is not None):
-        parser.error("nothing to do: give --train_file, --dev_file, --data_dir, --predict_file or --question")
-    if args.do_train and not args.train_file:
-        parser.error("training needs --train_file or --data_dir")
-    if (args.do_eval or args.score) and not args.dev_file:
-        parser.error("scoring needs --dev_file or --data_dir")
-    if (args.do_train or args.predict_file or args.all_evaluate) and not args.output_dir:
-        parser.error("give --output_dir, for the results")
-    if args.all_evaluate and not (args.do_train or list_checkpoints(args.output_dir)):
-        parser.error(f"--all_evaluate finds no checkpoints in {args.output_dir}; give a fine-tuning run's folder")
+            train_file = train_file or args.data_dir / f"train-v{args.version or '1.1'}.json"
+    do_train = bool(args.do_train or (both and train_file))
+    do_eval = bool(args.do_eval or args.all_evaluate or (both and dev_file))
+
+    if not (do_train or do_eval or args.score or args.predict_file or args.question is not None):
+        raise UserError("nothing to do: give --train_file, --dev_file, --data_dir, --predict_file or --question")
+    if do_train and not train_file:
+        raise UserError("training needs --train_file or --data_dir")
+    if (do_eval or args.score) and not dev_file:
+        raise UserError("scoring needs --dev_file or --data_dir")
+    if (do_train or args.predict_file or args.all_evaluate) and not args.output_dir:
+        raise UserError("give --output_dir, for the results")
+    if args.all_evaluate and not (do_train or list_checkpoints(args.output_dir)):
+        raise UserError(f"--all_evaluate finds no checkpoints in {args.output_dir}; give a fine-tuning run's folder")
     if (args.question is None) != (args.context is None):
-        parser.error("--question and --context go together")
+        raise UserError("--question and --context go together")
     if args.backbone_path and args.param_checkpoint:
-        parser.error("give --backbone_path or --param_checkpoint, not both")
-    if args.overwrite_cache:
-        say("note: --overwrite_cache has no effect, since nothing is cached")
+        raise UserError("give --backbone_path or --param_checkpoint, not both")
+    return replace(args, do_train=do_train, do_eval=do_eval, train_file=train_file, dev_file=dev_file)
+
+
+def _finished_recipe(args: Settings) -> dict[str, Any]:
+    """The settings that made the output folder's model. A training command may be repeated with --do_eval alone."""
+    if args.do_train or not args.output_dir or not (args.output_dir / "model" / "config.json").exists():
+        return {}
+    recipe = read_json(args.output_dir / "model" / "config.json").get("nanoelectra", {}).get("settings")
+    if not recipe and (file := newest_checkpoint(args.output_dir)):
+        recipe = read_checkpoint(file, verify=False)["settings"]
+    return recipe or {"backbone_path": None}
+
+
+def _model_source(args: Settings, finished: dict[str, Any]) -> str:
+    if args.do_train and list_checkpoints(args.output_dir):
+        return str(args.output_dir)  # a run that resumes
+    if finished and not args.param_checkpoint:
+        named, started_from = args.backbone_path, finished.get("backbone_path")
+        if not named or (started_from and Path(named).resolve() == Path(started_from).resolve()):
+            return str(args.output_dir / "model")
+    if source := args.param_checkpoint or args.backbone_path:
+        # A fine-tuning run stands for its model folder, which has the tuned no-answer threshold.
+        return str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source
+    if args.model_name and args.model_name.startswith("google_electra_"):
+        return f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator"
+    raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
+
+
+def _refuse_ignored(given: dict[str, Any], args: Settings, finished: dict[str, Any]) -> None:
+    """A flag that the plan can't honour is an error. One that couldn't have changed a result gets a note."""
+
+    def refuse(names: set[str], reason: str) -> None:
+        if names := names & given.keys():
+            raise UserError(f"--{min(names)} would be ignored, since {reason}; drop it, or run two commands")
+
+    if args.score:
+        refuse(
+            given.keys() - {"score", "dev_file", "data_dir", "version", "do_eval", "gpus"}, "--score only scores a file"
+        )
+    if args.data_dir and not {args.train_file, args.dev_file} - {given.get("train_file"), given.get("dev_file")}:
+        refuse({"data_dir"}, "other flags name the files")
+    if args.version == "1.1":
+        refuse({"null_threshold"}, "--version 1.1 always answers")
+    idle = {"overwrite_cache"} | ({"epochs"} if args.num_train_steps else set())
+    if not args.do_train:
+        recipe = recipe_of(args)
+        training = recipe.keys() - _SHAPE_THE_WINDOWS - _PACE_THE_TRAINING - {"backbone_path", "param_checkpoint"}
+        repeated = {name for name in finished if recipe.get(name) == finished[name]} | (
+            {"train_file"} if finished else set()
+        )
+        refuse((training | {"train_file"}) - repeated, "nothing is trained without --do_train and questions for it")
+        idle |= set() if finished else _PACE_THE_TRAINING
+    elif not args.do_eval:  # as in a command that is to be repeated with --do_eval
+        answers = args.predict_file or args.question is not None
+        idle |= {"dev_file"} | (set() if answers else _SHAPE_THE_ANSWERS)
+    for name in sorted(idle & given.keys()):
+        say(f"note: --{name} has no effect in this command")
+
+
+def _resolved(args: Settings, saved: SavedModel, labelled: list["Question"]) -> Settings:
+    """Settle the flags that depend on the model or the data."""
+    config = saved.config
+    preset = PRESETS[args.model_name] if args.model_name else nearest_preset(config)
+    trained = saved.info.get("trained_length", min(512, config.max_position_embeddings))
+    may_abstain = args.null_threshold is not None or ("null_threshold" in saved.info and not args.do_train)
+    unanswerable = not all(question.answers for question in labelled)
+    defaults: dict[str, Any] = {name: saved.info.get(name, default) for name, default in _WINDOW_DEFAULTS.items()}
+    defaults |= {
+        "lr": preset.squad_lr,
+        "layerwise_decay": preset.squad_layerwise_decay,
+        "max_seq_length": max(8, trained),
+    }
+    defaults["qa_head"] = "linear" if "head.qa_outputs.bias" in saved.weights else "paper"
+    defaults["version"] = "2.0" if may_abstain or unanswerable else "1.1"
+    args = replace(args, **{name: x for name, x in defaults.items() if getattr(args, name) is None})
+
+    if args.max_seq_length > config.max_position_embeddings:
+        raise UserError(
+            f"{saved.source} has {config.max_position_embeddings} positions; lower --max_seq_length to that"
+        )
+    if config.type_vocab_size < 2:
+        raise UserError(f"{saved.source} has one token type, and a question with its passage needs two; use another")
+    if args.max_seq_length > trained:
+        say(f"warning: {saved.source} was trained at length {trained}, so positions beyond that were never trained")
+    if args.version == "1.1" and unanswerable:
+        say("warning: some questions have no answer, and with --version 1.1 the model always gives one")
     return args
 
 
@@ -146,6 +256,7 @@ class Question:
     start: int | None = None  # of the first answer in the context, as the file gives it
 
 
+@users_files()
 def _read_json_values(path: Path) -> list[Any]:
     """The one value in a JSON file, or the many in JSON Lines; gzip and any Unicode encoding are recognised."""
     data = path.read_bytes()
@@ -276,7 +387,7 @@ _FATES = (*_VERDICTS, "unanswerable", "unlabelled", "in no window", "over --max_
 
 
 def make_windows(
-    questions: list[Question], tokenizer: Tokenizer, args: argparse.Namespace
+    questions: list[Question], tokenizer: Tokenizer, args: Settings
 ) -> tuple[list[Window], dict[str, list[str]]]:
     """Every question's windows, and the ids of the questions by what became of their first answer."""
     special = special_ids(tokenizer)
@@ -356,7 +467,7 @@ def _answer_tokens(question: Question, offsets: np.ndarray) -> tuple[str, range]
 
 
 def _checked_windows(
-    path: Path, questions: list[Question], tokenizer: Tokenizer, args: argparse.Namespace, training: bool = False
+    path: Path, questions: list[Question], tokenizer: Tokenizer, args: Settings, training: bool = False
 ) -> list[Window]:
     windows, fates = make_windows(questions, tokenizer, args)
     counts = ", ".join(f"{len(ids):,} {fate}" for fate, ids in fates.items() if ids or fate in _VERDICTS)
@@ -377,7 +488,7 @@ class Batch(NamedTuple):
     ends: Tensor  # [rows]
 
 
-def collate(windows: list[Window], sep: int, job: Job) -> Batch:
+def collate(windows: list[Window], sep: int, job: Job[Settings]) -> Batch:
     """Pad to the longest of these windows only."""
     lengths = np.array([window.length for window in windows])
     ids = np.full((len(windows), lengths.max()), sep, np.int64)  # attention never reaches the spare ones
@@ -388,17 +499,6 @@ def collate(windows: list[Window], sep: int, job: Job) -> Batch:
     segments = real & (place >= np.array([[len(window.prefix)] for window in windows]))
     starts, ends = np.array([[window.start for window in windows], [window.end for window in windows]], np.int64)
     return Batch(*map(job.to_device, (ids, segments.astype(np.int64), real, starts, ends)))
-
-
-def group_by_length(windows: list[Window], rows: int, cpu_tokens: int, job: Job) -> list[list[Window]]:
-    """Passes of at most `rows` windows of like length. On a CPU, small passes cost less than large ones' padding."""
-    tokens = cpu_tokens if job.device.type == "cpu" else math.inf
-    passes: list[list[Window]] = []
-    for window in sorted(windows, key=lambda window: -window.length):
-        if not passes or len(passes[-1]) == rows or (len(passes[-1]) + 1) * passes[-1][0].length > tokens:
-            passes.append([])
-        passes[-1].append(window)
-    return passes
 
 
 # ---- The model and its loss ------------------------------------------------------------------------------------------
@@ -487,23 +587,19 @@ class Reader(nn.Module):
         return Beams(start.indices, start.values, end.indices, end.values, no_answer)
 
 
-def make_optimizer(model: Reader, args: argparse.Namespace, scale_loss: bool) -> Optimizer:
-    """Freezes the lowest layers, and lowers the rate from the head down."""
-    layers, multipliers = model.encoder.config.num_hidden_layers, {}
-    for name, parameter in model.encoder.named_parameters("encoder"):
-        depth = int(name.split(".")[2]) + 1 if name.startswith("encoder.layers.") else 0
-        parameter.requires_grad_(args.untunable_depth <= 0 or depth > args.untunable_depth)
-        # The top layer gets the decay squared. That is a slip in the paper's code, but its scores come from it.
-        multipliers[name] = args.layerwise_decay ** (layers + 2 - depth)
-    return Optimizer(model, args, scale_loss, multipliers)
+def make_optimizer(model: Reader, args: Settings, scale_loss: bool) -> Optimizer:
+    return layerwise_optimizer(model, args, args.layerwise_decay, scale_loss, args.untunable_depth)
 
 
-def _build_reader(saved: SavedModel, args: argparse.Namespace, job: Job, training: bool = False) -> Reader:
+def _build_reader(saved: SavedModel, job: Job[Settings], training: bool = False) -> Reader:
+    args = job.args
     torch.manual_seed(args.seed)
     model = Reader(with_dropout(saved.config, args), args.qa_head)
     new = saved.load_into(model)
     if new and not training:
-        raise UserError(f"{saved.source} has no trained {args.qa_head} head; fine-tune it first, with --train_file")
+        raise UserError(
+            f"{saved.source} has no trained {args.qa_head} head; name a fine-tuned model, or give --train_file"
+        )
     if training:
         say(f"from {saved.source}; new weights: {', '.join(new) or 'none'}")
     job.choose_kernels(model, args.max_seq_length)
@@ -537,13 +633,13 @@ def decode(window: Window, beams: Beams, max_answer_length: int, keep: int) -> l
 
 
 @torch.inference_mode()
-def predict(model: Reader, windows: list[Window], sep: int, job: Job) -> list[Prediction]:
+def predict(model: Reader, windows: list[Window], sep: int, job: Job[Settings]) -> list[Prediction]:
     """One prediction per question, on every rank. Each rank reads its own share of the questions."""
     args, keep = job.args, max(1, job.args.n_best_size)
     found: dict[int, Prediction] = {}
     mine = [window for window in windows if window.question % job.world == job.rank]
     model.eval()
-    passes = group_by_length(mine, args.eval_batch_size, _CPU_PREDICTION_TOKENS, job)
+    passes = job.by_length(mine, args.eval_batch_size, _CPU_PREDICTION_TOKENS)
     for group in tqdm(passes, "predicting", disable=True if job.rank else None, leave=False):
         with job.autocast(), memory_advice("--eval_batch_size", args.eval_batch_size):
             beams = [x.cpu() for x in model.beams(collate(group, sep, job), args.start_top_n, args.end_top_n)]
@@ -551,8 +647,7 @@ def predict(model: Reader, windows: list[Window], sep: int, job: Job) -> list[Pr
             answers, no_answer = found.get(window.question, ([], math.inf))
             answers = sorted(answers + decode(window, row, args.max_answer_length, keep), reverse=True)[:keep]
             found[window.question] = Prediction(answers, min(no_answer, float(row.no_answer)))
-    shares: list[Any] = [found] * job.world
-    dist.all_gather_object(shares, found)
+    shares = job.gather(found)
     return [shares[index % job.world][index] for index in range(windows[-1].question + 1)]
 
 
@@ -641,150 +736,73 @@ def best_thresholds(questions: list[Question], predictions: list[Prediction]) ->
 
 
 def train_step(
-    ddp: nn.Module, optimizer: Optimizer, windows: list[Window], micro: int, lr: float, sep: int, job: Job
+    ddp: nn.Module, optimizer: Optimizer, windows: list[Window], micro: int, lr: float, sep: int, job: Job[Settings]
 ) -> tuple[Tensor, Tensor]:
     """One update from a global batch. Returns this rank's part of the mean loss, and the gradient's norm."""
-    mine = sorted(windows, key=lambda window: window.length)[job.rank :: job.world]  # like work for every rank
-    weight = bool(mine) / len(windows)  # a rank without a window still takes part, with one that counts for nothing
-    passes = group_by_length(mine or windows[:1], micro, _CPU_TRAINING_TOKENS, job)
+    groups, factor = job.share(windows, micro)
     total = torch.zeros((), device=job.device)
-    for group in job.passes(ddp, passes):
+    for group in job.passes(ddp, groups):
         with job.autocast():
-            loss = ddp(collate(group, sep, job)).sum() * weight
-        (loss * job.world * optimizer.loss_scale).backward()  # DDP divides by the number of ranks
+            loss = ddp(collate(group, sep, job)).sum() * (factor / len(windows))
+        (loss * optimizer.loss_scale).backward()
         total += loss.detach()
-    return total, optimizer.step(lr)
+    return total / job.world, optimizer.step(lr)
 
 
-def _shuffled(windows: list[Window], seed: int, skip: int) -> Iterator[Window]:
-    """The endless stream of shuffled epochs, from place `skip` on."""
-    for epoch in itertools.count(skip // len(windows)):
-        order = np.random.default_rng([seed, epoch]).permutation(len(windows))
-        yield from (windows[i] for i in order[max(0, skip - epoch * len(windows)) :])
-
-
-def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job, run: Run) -> bool:
+def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job[Settings], run: Run) -> bool:
     """Fine-tune and write the model folder. False if told to stop first."""
-    args, global_batch, sep = job.args, run.settings["global_batch_size"], special_ids(tokenizer).sep
-    optimizer = make_optimizer(model, args, scale_loss=job.dtype == torch.float16)
+    args, global_batch, config = job.args, run.settings["global_batch_size"], model.encoder.config
+    sep = special_ids(tokenizer).sep
     last = args.num_train_steps or math.ceil(args.epochs * len(windows) / global_batch)
-    config = model.encoder.config
     micro = job.micro_batch(global_batch, config, args.max_seq_length)
+    optimizer = make_optimizer(model, args, scale_loss=job.dtype == torch.float16)
+    contents = checkpoint_contents({"reader": config}, tokenizer, _info(windows, args))
     say(f"{last:,} steps of {global_batch} windows at rate {args.lr}; {job.describe()}")
     say(f"dropout: {config.hidden_dropout_prob} on hidden states, {config.attention_probs_dropout_prob} on attention")
-    step = run.resume(model, optimizer)
-    stream = _shuffled(windows, args.seed, step * global_batch)
-    info = {"trained_length": args.max_seq_length, "qa_head": args.qa_head}
-    info |= {name: getattr(args, name) for name in _WINDOW_DEFAULTS}
-    if args.version == "2.0":
-        info["null_threshold"] = 0.0
-    contents = {"configs": {"reader": asdict(config)}, "tokenizer": tokenizer.to_str(), "info": info}
     if args.compile:
         job.compile(model, dynamic=True)
 
-    with memory_advice("--batch_size", micro), job.catching_signals(), Progress(step, last) as progress:
-        ddp = job.parallel(model, lambda ddp: ddp(collate(windows[:1], sep, job)).sum())
-        losses, tokens, flops = torch.zeros((), device=job.device), 0, 0
-        while True:
-            stop = job.should_stop()
-            if step > run.saved_step and (stop or step % args.save_interval == 0 or step == last):
-                optimizer.check(step, last)
-                run.save(step, model, optimizer, **contents)
-            if stop or step == last:
-                break
-
+    with memory_advice("--batch_size", micro), suppress(Stopped):
+        network = job.parallel(model, lambda ddp: ddp(collate(windows[:1], sep, job)).sum())
+        batches = shuffled_batches(windows, global_batch, args.seed, run.saved_step)
+        for step in run.steps(job, model, optimizer, last, contents):
             lr = learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
-            job.seed_dropout(step)
-            batch = list(itertools.islice(stream, global_batch))
-            loss, norm = train_step(ddp, optimizer, batch, micro, lr, sep, job)
-            losses, tokens, step = losses + loss, tokens + sum(window.length for window in batch), progress.advance()
-            flops += sum(config.flops(window.length) for window in batch)
+            batch = next(batches)
+            loss, norm = train_step(network, optimizer, batch, micro, lr, sep, job)
+            lengths = [window.length for window in batch]
+            run.record({"loss": mean_over(loss * job.world)}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
+        run.export()
+        return True
+    return False
 
-            if step % args.log_interval == 0 or step in (1, last):
-                optimizer.check(step, last)
-                dist.all_reduce(losses)
-                steps, seconds, left = progress.lap()
-                metrics = {"loss": float(losses) / steps, "lr": lr, "grad_norm": float(norm)}
-                run.log(step, "train", metrics | {"tokens_per_s": tokens / seconds} | job.speed(flops, seconds), left)
-                losses, tokens, flops = torch.zeros_like(losses), 0, 0
-    if job.should_stop():
-        say(f"stopped at step {step} of {last}; run the same command to go on")
-        return False
-    if job.rank == 0:
-        save_model(run.folder / "model", SavedModel(config, model.state_dict(), tokenizer, info))
-    wait_for_ranks()  # they read that folder next
-    return True
+
+def _info(windows: list[Window], args: Settings) -> dict[str, Any]:
+    """What the model folder says of the model."""
+    info = {"base_model": args.backbone_path or args.param_checkpoint or args.model_name, "qa_head": args.qa_head}
+    sizes = {"training questions": len({window.question for window in windows}), "training windows": len(windows)}
+    answering = {name: getattr(args, name) for name in _WINDOW_DEFAULTS} | {"trained_length": args.max_seq_length}
+    return info | answering | {"data": sizes} | ({"null_threshold": 0.0} if args.version == "2.0" else {})
 
 
 # ---- The command -----------------------------------------------------------------------------------------------------
 
 
-def _load_start(args: argparse.Namespace) -> SavedModel:
-    """The model to train or to answer with."""
-    if args.do_train and list_checkpoints(args.output_dir):
-        return load_model(str(args.output_dir))  # a run that resumes
-    if not args.do_train and not args.param_checkpoint and args.output_dir and (args.output_dir / "model").exists():
-        # A training command repeated with --do_eval alone still names its backbone, which can't answer.
-        named = _load_named(args.backbone_path) if args.backbone_path else None
-        if named and any(name.startswith("head.") for name in named.weights):
-            return named
-        return load_model(str(args.output_dir / "model"))
-    if source := args.param_checkpoint or args.backbone_path:
-        return _load_named(source)
-    if (args.model_name or "").startswith("google_electra_"):
-        return load_model(f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator")
-    raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
-
-
-def _load_named(source: str) -> SavedModel:
-    """A fine-tuning run stands for its model folder, which has the tuned no-answer threshold."""
-    return load_model(str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source)
-
-
-def _fill_defaults(args: argparse.Namespace, saved: SavedModel, labelled: list[Question]) -> None:
-    """Settle the flags that depend on the model or the data."""
-
-    def size(config: Config) -> float:
-        return math.log(config.num_hidden_layers * config.hidden_size**2)
-
-    config = saved.config
-    preset = PRESETS[args.model_name or min(PRESETS, key=lambda name: abs(size(PRESETS[name].config) - size(config)))]
-    args.lr, args.layerwise_decay = args.lr or preset.squad_lr, args.layerwise_decay or preset.squad_layerwise_decay
-    args.qa_head = args.qa_head or ("linear" if "head.qa_outputs.bias" in saved.weights else "paper")
-    for name, default in _WINDOW_DEFAULTS.items():
-        setattr(args, name, getattr(args, name) or saved.info.get(name, default))
-    trained = saved.info.get("trained_length", min(512, config.max_position_embeddings))
-    args.max_seq_length = args.max_seq_length or max(8, trained)
-    if args.max_seq_length > config.max_position_embeddings:
-        raise UserError(
-            f"{saved.source} has {config.max_position_embeddings} positions; lower --max_seq_length to that"
-        )
-    if args.max_seq_length > trained:
-        say(f"warning: {saved.source} was trained at length {trained}, so positions beyond that were never trained")
-    if config.type_vocab_size < 2:
-        raise UserError(f"{saved.source} has one token type, and a question with its passage needs two; use another")
-    may_abstain = args.null_threshold is not None or ("null_threshold" in saved.info and not args.do_train)
-    unanswerable = not all(question.answers for question in labelled)
-    args.version = args.version or ("2.0" if may_abstain or unanswerable else "1.1")
-    if args.version == "1.1" and unanswerable:
-        say("warning: some questions have no answer, and with --version 1.1 the model always gives one")
-
-
-def _threshold(saved: SavedModel, args: argparse.Namespace) -> float:
+def _threshold(saved: SavedModel, args: Settings) -> float:
     if args.version == "1.1":
         return math.inf
     return saved.info.get("null_threshold", 0.0) if args.null_threshold is None else args.null_threshold
 
 
 def _answer_file(
-    saved: SavedModel, questions: list[Question], windows: list[Window], job: Job, prefix: str | None
+    saved: SavedModel, questions: list[Question], windows: list[Window], job: Job[Settings], prefix: str | None
 ) -> dict[str, float]:
     """Answer the questions, write the answers under `prefix` unless it is None, and score them if they are labelled."""
     args = job.args
-    predictions = predict(_build_reader(saved, args, job), windows, special_ids(saved.tokenizer).sep, job)
+    predictions = predict(_build_reader(saved, job), windows, special_ids(saved.tokenizer).sep, job)
     texts = answer_texts(questions, predictions, _threshold(saved, args))
     if prefix is not None and args.output_dir and job.rank == 0:
-        args.output_dir.mkdir(parents=True, exist_ok=True)
+        with users_files():
+            args.output_dir.mkdir(parents=True, exist_ok=True)
         write_json(args.output_dir / f"{prefix}predictions.json", texts)
         best = (
             [_describe(q, a) for a in p.answers[: args.n_best_size]]
@@ -798,8 +816,10 @@ def _answer_file(
     return score(questions, texts) | (best_thresholds(questions, predictions) if searchable else {})
 
 
-def _evaluate(saved: SavedModel, questions: list[Question], windows: list[Window], job: Job) -> dict[str, float]:
-    """Score the dev set. The output folder's own model keeps the best threshold of its first scoring."""
+def _evaluate(
+    saved: SavedModel, questions: list[Question], windows: list[Window], job: Job[Settings]
+) -> dict[str, float]:
+    """Score the dev set. The output folder's own model keeps the scores and best threshold of its first scoring."""
     args = job.args
     results = _answer_file(saved, questions, windows, job, "")
     say(json.dumps(results))
@@ -808,18 +828,21 @@ def _evaluate(saved: SavedModel, questions: list[Question], windows: list[Window
     metric = ("best_" if "best_f1" in results else "") + ("char_f1" if "char_f1" in results else "f1")
     if args.all_evaluate:
         _evaluate_checkpoints(questions, windows, metric, job)
-    own, untuned = args.output_dir / "model", saved.info.get("null_threshold", 0.0) == 0.0
-    if "best_f1" in results and untuned and Path(saved.source).resolve() == own.resolve():
-        saved.info["null_threshold"] = results[f"{metric}_thresh"]
-        say(f"saving the no-answer threshold {saved.info['null_threshold']:.4f} with {own}")
-        if job.rank == 0:
+    own = args.output_dir / "model"
+    if Path(saved.source).resolve() == own.resolve():
+        before = dict(saved.info)
+        saved.info.setdefault("scores", {"file": args.dev_file.name} | results)
+        if "best_f1" in results and not saved.info.get("null_threshold"):
+            saved.info["null_threshold"] = results[f"{metric}_thresh"]
+            say(f"saving the no-answer threshold {saved.info['null_threshold']:.4f} with {own}")
+        if saved.info != before and job.rank == 0:
             save_model(own, saved)
     if job.rank == 0:
         write_json(args.output_dir / "results.json", results)
     return results
 
 
-def _evaluate_checkpoints(questions: list[Question], windows: list[Window], metric: str, job: Job) -> None:
+def _evaluate_checkpoints(questions: list[Question], windows: list[Window], metric: str, job: Job[Settings]) -> None:
     each = {}
     for file in list_checkpoints(job.args.output_dir):
         each[file.name] = _answer_file(load_model(str(file)), questions, windows, job, None)
@@ -830,22 +853,11 @@ def _evaluate_checkpoints(questions: list[Question], windows: list[Window], metr
         write_json(job.args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
 
 
-def _answer_one(saved: SavedModel, text: str, context: str, job: Job) -> str:
+def _answer_one(saved: SavedModel, text: str, context: str, job: Job[Settings]) -> str:
     one = [Question("0", _whole_characters(text), _whole_characters(context), None)]
     windows, sep = make_windows(one, saved.tokenizer, job.args)[0], special_ids(saved.tokenizer).sep
-    predictions = predict(_build_reader(saved, job.args, job), windows, sep, job)
+    predictions = predict(_build_reader(saved, job), windows, sep, job)
     return answer_texts(one, predictions, _threshold(saved, job.args))["0"]
-
-
-def _open_run(windows: list[Window], job: Job) -> Run:
-    args = job.args
-    rows = (np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
-    settings: dict[str, Any] = {"script": "finetune_squad"} | {name: getattr(args, name) for name in _RECIPE}
-    settings |= {"data": fingerprint(rows), "global_batch_size": job.global_batch(32)}
-    run = Run(args.output_dir, settings, args)
-    if not run.saved_step and (run.folder / "model" / "config.json").exists():
-        raise UserError(f"{run.folder / 'model'} holds a model from another run; choose another --output_dir")
-    return run
 
 
 def _score_file(path: Path, questions: list[Question]) -> None:
@@ -857,45 +869,62 @@ def _score_file(path: Path, questions: list[Question]) -> None:
     say(json.dumps(score(questions, texts)))
 
 
+def _train_or_resume(saved: SavedModel, windows: list[Window], job: Job[Settings]) -> Run:
+    model = _build_reader(saved, job, training=True)
+    rows = (np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
+    run = Run.open(job, "finetune_squad", fingerprint(rows), global_batch=32)
+    if run.finished:
+        say(f"{run.folder} is finished, at step {run.saved_step}; to score it again pass --do_eval alone")
+    elif not train(model, saved.tokenizer, windows, job, run):
+        raise Stopped
+    return run
+
+
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
+    given = read_flags(Settings, __doc__, argv)
+    args = _planned(given)
+    finished = _finished_recipe(args)
+    _refuse_ignored(given, args, finished)
     if args.score:
         return _score_file(args.score, read_questions(args.dev_file, labelled=True))
+
     # Every file is read and checked before any work, so that a fault in the dev file can't cost a training run.
     training = read_questions(args.train_file, labelled=True) if args.do_train else []
     dev = read_questions(args.dev_file, labelled=True) if args.do_eval else []
     test = [replace(q, answers=None) for q in read_questions(args.predict_file, False)] if args.predict_file else []
-    saved = _load_start(args)
-    _fill_defaults(args, saved, training + dev)
+    saved = load_model(_model_source(args, finished))
+    args = _resolved(args, saved, training + dev)
     windows = _checked_windows(args.train_file, training, saved.tokenizer, args, training=True) if training else []
     dev_windows = _checked_windows(args.dev_file, dev, saved.tokenizer, args) if dev else []
-    job, run = Job(args), None
+    job = Job(args)
 
-    if training:
-        model = _build_reader(saved, args, job, training=True)
-        run = _open_run(windows, job)
-        if run.finished:
-            say(f"{run.folder} is finished, at step {run.saved_step}; to score it again pass --do_eval alone")
-            run = None  # nothing more goes into its log
-            if (args.output_dir / "results.json").exists():
-                dev = []
-        elif not train(model, saved.tokenizer, windows, job, run):
-            return
-        del model
-        saved = load_model(str(args.output_dir / "model"))
-    if dev:
+    run = _train_or_resume(saved, windows, job) if training else None
+    if run:
+        saved = load_model(str(run.folder / "model"))
+    if dev and not (run and run.finished and (run.folder / "results.json").exists()):
         say(f"scoring {saved.source} as SQuAD {args.version}")
         results = _evaluate(saved, dev, dev_windows, job)
-        if run:
+        if run and not run.finished:
             run.log(run.saved_step, "valid", results)
-    if run:
+    if run and not run.finished:
         run.finish()
     if test:
         prefix = "test_" if args.do_eval or (args.output_dir / "results.json").exists() else ""
         _answer_file(saved, test, make_windows(test, saved.tokenizer, args)[0], job, prefix)
     if args.question is not None:
-        say(_answer_one(saved, args.question, args.context, job) or "(no answer)")
+        say(_answer_one(saved, args.question, args.context or "", job) or "(no answer)")
+
+
+# ---- For programs with a loop of their own ---------------------------------------------------------------------------
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    return as_namespace(_planned(read_flags(Settings, __doc__, argv)))
+
+
+def group_by_length(windows: list[Window], rows: int, cpu_tokens: int, job: Job[Settings]) -> list[list[Window]]:
+    return job.by_length(windows, rows, cpu_tokens)
 
 
 if __name__ == "__main__":

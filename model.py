@@ -1,10 +1,11 @@
-"""ELECTRA (Clark et al., 2020) in plain PyTorch, and its forms on disk.
+"""ELECTRA (Clark et al., 2020) in plain PyTorch, and what its scripts share.
 
-In reading order: shapes and presets, kernels, networks, the optimiser, tokenizers, model folders, checkpoints, and
-last what the scripts share: their flags, their processes and their run folder.
+The first half is the model: shapes, kernels, networks and the optimiser. It refers to nothing in the second half, which
+is files and processes: tokenizers, model folders, checkpoints, flags, the job and the run.
 """
 
 import argparse
+import ast
 import contextlib
 import ctypes
 import errno
@@ -13,27 +14,44 @@ import functools
 import gc
 import glob
 import importlib.util
+import itertools
 import json
 import math
 import os
 import pickle
 import re
+import shlex
 import shutil
 import signal
 import socket
+import subprocess
 import sys
+import textwrap
 import threading
 import time
 import unicodedata
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
-from typing import IO, Any, NamedTuple, NoReturn, TypeVar
+from types import NoneType, SimpleNamespace, UnionType
+from typing import (
+    IO,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import numpy as np
 import tokenizers
@@ -59,7 +77,21 @@ class UserError(Exception):
     """A fault that the user can mend. Scripts print it without a traceback, so it names the place and the remedy."""
 
 
+def say(message: str) -> None:
+    """Print once for the whole job, clear of any progress bar. A lost terminal must not end a run."""
+    if os.environ.get("RANK", "0") == "0":
+        with contextlib.suppress(OSError):
+            tqdm.write(message)
+            sys.stdout.flush()
+
+
+# ==== THE MODEL =======================================================================================================
+
 # ---- Shapes and presets ----------------------------------------------------------------------------------------------
+
+
+_SIZES = ["num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "embedding_size"]
+_SIZES += ["vocab_size", "max_position_embeddings", "type_vocab_size"]
 
 
 @dataclass(frozen=True)
@@ -79,12 +111,12 @@ class Config:
     layer_norm_eps: float = 1e-12
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and not (isinstance(value, int) and value > 0):
-                raise UserError(f"{field.name} is {value!r}; make it a positive whole number")
-            if field.type is float and not (isinstance(value, int | float) and 0 <= value < 1):
-                raise UserError(f"{field.name} is {value!r}; make it at least 0 and below 1")
+        for name in _SIZES:
+            if not (isinstance(value := getattr(self, name), int) and value > 0):
+                raise UserError(f"{name} is {value!r}; make it a positive whole number")
+        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "layer_norm_eps"):
+            if not (isinstance(value := getattr(self, name), int | float) and 0 <= value < 1):
+                raise UserError(f"{name} is {value!r}; make it at least 0 and below 1")
         if self.hidden_size % self.num_attention_heads:
             raise UserError(
                 f"hidden_size {self.hidden_size} can't be split over {self.num_attention_heads} attention "
@@ -212,7 +244,9 @@ class _AttendInBlocks(torch.autograd.Function):
     @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, block: int) -> Tensor:
         ctx.save_for_backward(q, k, v, bias)
-        ctx.p, ctx.block, ctx.random_state, out = p, block, torch.get_rng_state(), torch.empty_like(q)
+        ctx.p, ctx.block = p, block
+        ctx.random_state = torch.get_rng_state()
+        out = torch.empty_like(q)
         for queries, part in zip(q.split(block, 2), out.split(block, 2), strict=True):
             part.copy_(_attend(queries, k, v, bias, p))
         return out
@@ -239,7 +273,8 @@ def mask_tokens(
     slots = _slots(length, mask_prob)
     real = ids != special.pad
     candidates = real & (ids != special.cls) & (ids != special.sep) & (ids != special.mask)
-    count = (real.sum(1) * mask_prob).round().long().clamp(1, slots).minimum(candidates.sum(1))[:, None]
+    count = (real.sum(1, keepdim=True) * mask_prob).round().long()
+    count = count.clamp(1, slots).minimum(candidates.sum(1, keepdim=True))
     if starts is not None:
         starts = starts | ~candidates | ~candidates.roll(1, 1)
         first = (torch.arange(length, device=ids.device) * starts).cummax(1).values  # where each token's word starts
@@ -249,7 +284,8 @@ def mask_tokens(
     positions = noise[:, 0].masked_fill(~candidates, math.inf).argsort(dim=1, stable=True)[:, :slots]
     used = torch.arange(slots, device=ids.device) < count
     hidden = used & (noise[:, 1].gather(1, positions) < replace_prob)
-    return ids.scatter(1, positions, ids.gather(1, positions).masked_fill(hidden, special.mask)), positions, used
+    shown = ids.gather(1, positions).masked_fill(hidden, special.mask)
+    return ids.scatter(1, positions, shown), positions, used
 
 
 def _slots(length: int, mask_prob: float) -> int:
@@ -285,7 +321,8 @@ def loss_and_sample(
     masses = blocks.sum(-1)
     block, rest = _invert_cdf(masses, uniforms[..., None] * masses.sum(-1, keepdim=True))
     inside = blocks.gather(-2, block[..., None].expand(-1, -1, 1, _VOCAB_BLOCK))[..., 0, :]
-    return losses, (block * _VOCAB_BLOCK + _invert_cdf(inside, rest)[0])[..., 0], correct
+    samples = block * _VOCAB_BLOCK + _invert_cdf(inside, rest)[0]
+    return losses, samples[..., 0], correct
 
 
 def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
@@ -526,7 +563,8 @@ def _mask(
     mine = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     my_ids, my_noise = _candidates(ids, noise, mine, LENGTH, PAD, CLS, SEP, MASK)
     slot = tl.zeros([BLOCK], tl.int32)
-    real, candidates = 0, 0
+    real = tl.zeros([], tl.int32)
+    candidates = tl.zeros([], tl.int32)
     for first in range(0, LENGTH, BLOCK):
         others = first + tl.arange(0, BLOCK)
         their_ids, their_noise = _candidates(ids, noise, others, LENGTH, PAD, CLS, SEP, MASK)
@@ -759,10 +797,194 @@ class Discriminator(nn.Module):
         self.rtd_out = linear(config.hidden_size, 1, nn.init.xavier_uniform_)
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
-        return self.rtd_out(F.gelu(self.rtd_dense(self.encoder(ids, segments, real))))[..., 0].float()
+        x = self.encoder(ids, segments, real)
+        return self.rtd_out(F.gelu(self.rtd_dense(x)))[..., 0].float()
 
 
-# ---- Comparing the fused forms with the plain ones -------------------------------------------------------------------
+def mean_over(values: Tensor, where: Tensor | None = None) -> Tensor:
+    """A metric: the sum of the values and their count. Unlike their mean, those add up over passes, steps and ranks."""
+    where = torch.ones_like(values, dtype=torch.bool) if where is None else where
+    return torch.stack([(values.detach().float() * where).sum(), where.sum().float()])
+
+
+# ---- The optimiser ---------------------------------------------------------------------------------------------------
+
+
+_MUON_MOMENTUM = 0.95
+_MUON_RMS = 0.2  # of an update before the rate: about Adam's, so that their rates are comparable
+_MUON_ADAM_RATE = 1 / 3  # for the weights that stay with Adam; at Muon's full rate the generator learns more slowly
+_LOSS_SCALE_GROWTH = 2000  # good steps in a row after which float16's loss scale doubles
+
+
+def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
+    """The paper's schedule, with steps counted from 0. Warm-up and decay multiply."""
+    return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
+
+
+def _is_hidden_matrix(name: str, p: Tensor) -> bool:
+    """Muon's share: every linear map between hidden states. Tables and heads with one output stay with Adam."""
+    return p.ndim == 2 and len(p) > 1 and "embeddings" not in name
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Push the singular values of each of x's matrices toward 1, by Muon's iteration (Jordan et al., 2024)."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalise(x.mT).mT
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:  # elsewhere bfloat16 is the slower type
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamSettings:
+    wd: float = 0.0
+    adam_betas: tuple[float, ...] = (0.9, 0.999)
+    adam_epsilon: float = 1e-6
+    max_grad_norm: float = 1.0
+
+
+class Optimizer:
+    """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
+
+    With `muon`, the hidden matrices take orthogonalised momentum steps, and Adam moves the rest at a lower rate.
+    A step with a non-finite gradient changes no weight. A step never waits for the device, and changes its state only
+    in place, so that a CUDA graph can replay it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: AdamSettings,
+        scale_loss: bool = False,
+        multipliers: dict[str, float] | None = None,  # of the rate, by parameter name
+        muon: bool = False,
+    ) -> None:
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.max_grad_norm = args.max_grad_norm or math.inf
+        self.scale_loss = scale_loss
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        self._state: dict[str, dict[str, Tensor]] = {}
+        self._matrices: dict[tuple[torch.Size, int, float], list[str]] = {}  # Muon's, in sets that step together
+        self._wd = args.wd
+        device = next(model.parameters()).device
+        for name, p in self.parameters.items():
+            multiplier = (multipliers or {}).get(name, 1.0)
+            if muon and _is_hidden_matrix(name, p):
+                blocks = 3 if name.endswith("qkv.weight") else 1  # as one matrix, V's gradient would drown Q's and K's
+                self._matrices.setdefault((p.shape, blocks, multiplier), []).append(name)
+                self._state[name] = {"momentum": torch.zeros_like(p)}
+            else:
+                multiplier *= _MUON_ADAM_RATE if muon else 1
+                groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
+                late = torch.tensor(1e9, device=device)  # a count of steps that makes AdamW's bias correction 1
+                self._state[name] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        self.adam = torch.optim.AdamW(
+            [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
+            betas=(args.adam_betas[0], args.adam_betas[1]),
+            eps=args.adam_epsilon,
+            fused=True,
+            capturable=device.type == "cuda",
+        )
+        self.adam.state.update({self.parameters[name]: state for name, state in self._state.items() if "step" in state})
+        self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=device)  # multiply the loss by this
+        self.good_steps = torch.tensor(0, device=device)  # in a row
+        self.bad_steps = torch.tensor(0, device=device)  # in a row
+        self._skipped = torch.tensor(0, device=device)  # since the last check
+
+    def step(self, lr: float | Tensor) -> Tensor:
+        """Update the weights, clear the gradients and return their norm before clipping."""
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True) / self.loss_scale
+        good = norm.isfinite()
+        for group in self.adam.param_groups:
+            group["lr"] = lr * group["multiplier"]
+        # The fused kernel divides by grad_scale, which here unscales and clips at once, and skips on found_inf.
+        clip = (norm / self.max_grad_norm).clamp(min=1)
+        vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
+        self.adam.step()
+        for (_, blocks, multiplier), names in self._matrices.items():
+            self._muon_step(names, blocks, lr * multiplier, self.loss_scale * clip, good)
+        self.zero_grad()
+        self.good_steps.add_(1).mul_(good)
+        self.bad_steps.add_(1).mul_(~good)
+        self._skipped += ~good
+        if self.scale_loss:
+            self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % _LOSS_SCALE_GROWTH == 0), 0.5)
+        return norm
+
+    def zero_grad(self) -> None:
+        for p in self.parameters.values():
+            p.grad = None
+
+    @torch.no_grad()
+    def _muon_step(self, names: list[str], blocks: int, lr: float | Tensor, grad_scale: Tensor, good: Tensor) -> None:
+        weights: list[Any] = [self.parameters[name] for name in names]
+        momenta = [self._state[name]["momentum"] for name in names]
+        gradient = torch.stack([p.grad for p in weights]) / grad_scale
+        old = torch.stack(momenta)
+        momentum = old.lerp(gradient, 1 - _MUON_MOMENTUM).where(good, old)
+        direction = gradient.lerp(momentum, _MUON_MOMENTUM).unflatten(1, (blocks, -1)).flatten(0, 1)
+        update = orthogonalise(direction) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
+        update = (update.reshape_as(old) + self._wd * torch.stack(weights)).where(good, 0)
+        torch._foreach_copy_(momenta, momentum.unbind())
+        torch._foreach_sub_(weights, (lr * update).unbind())
+
+    def _tensors(self) -> dict[str, list[Tensor]]:
+        """All that a step changes."""
+        return {
+            "weights": [p.detach() for p in self.parameters.values()],
+            "moments": [moment for state in self._state.values() for moment in state.values()],
+            "counts": [self.loss_scale, self.good_steps, self.bad_steps, self._skipped],
+        }
+
+    def check(self, step: int, last_step: int) -> None:
+        """Stop a run whose gradients stay non-finite. This waits for the device, so call it only to log or save."""
+        if (bad := int(self.bad_steps)) >= min(20, last_step):
+            raise UserError(
+                f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
+                "steps changed nothing; try --dtype float32, or a new run with a lower --lr"
+            )
+        if skipped := int(self._skipped):
+            say(f"warning: skipped {skipped} of the steps up to {step}, whose gradient was not finite")
+            self._skipped.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = {"good_steps": self.good_steps, "bad_steps": self.bad_steps}
+        if self.scale_loss:
+            scaler["loss_scale"] = self.loss_scale
+        return {"optimizer": self._state, "scaler": scaler}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, moments in self._state.items():
+            for key, moment in moments.items():
+                moment.copy_(state["optimizer"][name][key])
+        self.good_steps.copy_(state["scaler"]["good_steps"])
+        self.bad_steps.copy_(state["scaler"]["bad_steps"])
+        if self.scale_loss and "loss_scale" in state["scaler"]:
+            self.loss_scale.copy_(state["scaler"]["loss_scale"])
+
+
+def layerwise_optimizer(
+    model: nn.Module, args: AdamSettings, decay: float, scale_loss: bool = False, frozen_layers: int = 0
+) -> Optimizer:
+    """For a model with an `encoder`: the rate falls from the head down, and the lowest layers may be frozen."""
+    encoder: Any = model.encoder
+    multipliers = {}
+    for name, parameter in encoder.named_parameters("encoder"):
+        depth = int(name.split(".")[2]) + 1 if name.startswith("encoder.layers.") else 0
+        parameter.requires_grad_(frozen_layers <= 0 or depth > frozen_layers)
+        # The top layer gets the decay squared. That is a slip in the paper's code, but its scores come from it.
+        multipliers[name] = decay ** (len(encoder.layers) + 2 - depth)
+    return Optimizer(model, args, scale_loss, multipliers)
+
+
+# ==== FILES AND PROCESSES =============================================================================================
+
+# ---- Checks of what the code computes --------------------------------------------------------------------------------
 
 
 def _with_fixed_weights(kind: Callable[[Config], nn.Module], config: Config) -> Any:
@@ -853,159 +1075,116 @@ def compare_heads(
         raise ArithmeticError("the fused head picks other tokens than the torch form")
 
 
-# ---- The optimiser ---------------------------------------------------------------------------------------------------
+def _as_electra(network: Any, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+    """What the published ELECTRA computes from this network's weights. It is the yardstick for edits: leave it be."""
+    weights = {name.removeprefix("encoder."): weight for name, weight in network.state_dict().items()}
+    config = getattr(network, "encoder", network).config
 
+    def dense(x: Tensor, name: str) -> Tensor:
+        return F.linear(x, weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias"))
 
-_MUON_MOMENTUM = 0.95
-_MUON_RMS = 0.2  # of an update before the rate: about Adam's, so that their rates are comparable
-_MUON_ADAM_RATE = 1 / 3  # for the weights that stay with Adam; at Muon's full rate the generator learns more slowly
-_LOSS_SCALE_GROWTH = 2000  # good steps in a row after which float16's loss scale doubles
+    def norm(x: Tensor, name: str) -> Tensor:
+        scale, shift = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias")
+        return F.layer_norm(x, x.shape[-1:], scale, shift, config.layer_norm_eps)
 
-
-def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
-    """The paper's schedule, with steps counted from 0. Warm-up and decay multiply."""
-    return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
-
-
-def _is_hidden_matrix(name: str, p: Tensor) -> bool:
-    """Muon's share: every linear map between hidden states. Tables and heads with one output stay with Adam."""
-    return p.ndim == 2 and len(p) > 1 and "embeddings" not in name
-
-
-def orthogonalise(x: Tensor) -> Tensor:
-    """Push the singular values of each of x's matrices toward 1, by Muon's iteration (Jordan et al., 2024)."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalise(x.mT).mT
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:  # elsewhere bfloat16 is the slower type
-        x = x.bfloat16()
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    words, places, kinds = (weights.pop(f"embeddings.{name}.weight") for name in ("word", "position", "segment"))
+    x = norm(words[ids] + places[: ids.shape[1]] + kinds[segments], "embeddings.norm")
+    x = x if config.embedding_size == config.hidden_size else dense(x, "project")
+    for layer in (f"layers.{i}" for i in range(config.num_hidden_layers)):
+        parts = dense(x, f"{layer}.qkv").chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (config.num_attention_heads, -1)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2).flatten(2)
+        x = norm(x + dense(mixed, f"{layer}.attention_out"), f"{layer}.attention_norm")
+        x = norm(x + dense(nn.GELU()(dense(x, f"{layer}.up")), f"{layer}.down"), f"{layer}.output_norm")
+    if isinstance(network, Generator):
+        x = norm(nn.GELU()(dense(x, "lm_dense")), "lm_norm") @ words.T + weights.pop("lm_bias")
+    if isinstance(network, Discriminator):
+        x = dense(nn.GELU()(dense(x, "rtd_dense")), "rtd_out")[..., 0]
+    if weights:
+        raise KeyError(min(weights))
     return x
 
 
-class Optimizer:
-    """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
+@torch.no_grad()
+def _departure(kind: type[nn.Module], config: Config) -> list[float]:
+    """Some of the network's outputs on fixed weights and rows, or none if it computes just what ELECTRA does."""
+    network = _with_fixed_weights(kind, config)
+    vocab, ours, theirs = getattr(network, "encoder", network).config.vocab_size, [], []
+    for length, real_tokens in ((16, 11), (512, 500)) if kind is Encoder else ((16, 11),):
+        places = torch.arange(min(length, config.max_position_embeddings))[None]
+        real = places < real_tokens
+        inputs = (places * 37 % vocab, (places > 5) * (config.type_vocab_size - 1), real)
+        out = network(*inputs, places)[..., :vocab] if kind is Generator else network(*inputs)
+        ours.append(out[real].flatten())
+        with contextlib.suppress(KeyError, RuntimeError):  # a weight was added, removed or reshaped
+            theirs.append(_as_electra(network, *inputs)[real].flatten())
+    if len(theirs) == len(ours) and all(map(_close, ours, theirs)):
+        return []
+    return [round(x, 6) for out in ours for x in out[torch.linspace(0, len(out) - 1, 8).long()].tolist()]
 
-    With `muon`, the hidden matrices take orthogonalised momentum steps, and Adam moves the rest at a lower rate.
-    A step with a non-finite gradient changes no weight. A step never waits for the device, and changes its state only
-    in place, so that a CUDA graph can replay it.
+
+def _close(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and bool((one - other).norm() <= 5e-5 * other.norm())
+
+
+_DEPARTURES: dict[str, list[float]] = {}
+
+
+def _probe(config: Config, weights: Iterable[str]) -> dict[str, list[float]]:
+    """How this code's networks of that shape depart from ELECTRA: the encoder, and any head among these weights.
+
+    It doesn't depend on trained values, so it sees an edit before the first step, and survives training elsewhere.
     """
+    heads = {"lm_bias": Generator, "rtd_out.bias": Discriminator}
+    found = {}
+    for kind in [Encoder, *(heads[name] for name in weights if name in heads)]:
+        if (key := f"{kind} {config}") not in _DEPARTURES:
+            with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+                precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+                torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
+                _DEPARTURES[key] = _departure(kind, config)
+                torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
+        found[kind.__name__] = _DEPARTURES[key]
+    return {name: outputs for name, outputs in found.items() if outputs}
 
-    def __init__(
-        self,
-        model: nn.Module,
-        args: argparse.Namespace,
-        scale_loss: bool = False,
-        multipliers: dict[str, float] | None = None,  # of the rate, by parameter name
-        muon: bool = False,
-    ) -> None:
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.max_grad_norm, self.scale_loss = args.max_grad_norm or math.inf, scale_loss
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        self._state: dict[str, dict[str, Tensor]] = {}
-        self._matrices: dict[tuple[torch.Size, int, float], list[str]] = {}  # Muon's, in sets that step together
-        self._wd, device = args.wd, next(model.parameters()).device
-        for name, p in self.parameters.items():
-            multiplier = (multipliers or {}).get(name, 1.0)
-            if muon and _is_hidden_matrix(name, p):
-                blocks = 3 if name.endswith("qkv.weight") else 1  # as one matrix, V's gradient would drown Q's and K's
-                self._matrices.setdefault((p.shape, blocks, multiplier), []).append(name)
-                self._state[name] = {"momentum": torch.zeros_like(p)}
-            else:
-                multiplier *= _MUON_ADAM_RATE if muon else 1
-                groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
-                late = torch.tensor(1e9, device=device)  # a count of steps that makes AdamW's bias correction 1
-                self._state[name] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-        self.adam = torch.optim.AdamW(
-            [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
-            betas=tuple(args.adam_betas),
-            eps=args.adam_epsilon,
-            fused=True,
-            capturable=device.type == "cuda",
+
+def _require_same_network(
+    recorded: dict[str, list[float]], values: dict[str, Any], weights: Iterable[str], source: object
+) -> None:
+    """Refuse a network that behaved otherwise in the code that saved it. `values` are its Config's, as saved."""
+    config = _config_from(values, source)
+    now = _probe(config, weights)
+    for kind in dict.fromkeys([*recorded, *now]):
+        if _close(torch.tensor(now.get(kind, [])), torch.tensor(recorded.get(kind, []))):
+            continue
+        then = "a changed" if kind in recorded else "the plain ELECTRA"
+        here = "the plain ELECTRA" if kind not in now else "another" if kind in recorded else "a changed"
+        unknown = [name for name in values if name not in asdict(config) and name not in _FOLDER_KEYS]
+        new = [name for name in weights if name.startswith("encoder.") and name not in _transformers_names(config)]
+        details = f" (it has {', '.join([*unknown, *new[:1]])})" if kind in recorded and (unknown or new) else ""
+        raise UserError(
+            f"{source} was trained with {then} {kind}{details}, and this model.py computes {here} one. Use the "
+            "model.py that trained it. To load its weights anyway, delete 'probe' from its export's config.json"
         )
-        self.adam.state.update({self.parameters[name]: state for name, state in self._state.items() if "step" in state})
-        self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=device)  # multiply the loss by this
-        self.good_steps = torch.tensor(0, device=device)  # in a row
-        self.bad_steps = torch.tensor(0, device=device)  # in a row
-        self._skipped = torch.tensor(0, device=device)  # since the last check
-
-    def step(self, lr: float | Tensor) -> Tensor:
-        """Update the weights, clear the gradients and return their norm before clipping."""
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True) / self.loss_scale
-        good = norm.isfinite()
-        for group in self.adam.param_groups:
-            group["lr"] = lr * group["multiplier"]
-        # The fused kernel divides by grad_scale, which here unscales and clips at once, and skips on found_inf.
-        clip = (norm / self.max_grad_norm).clamp(min=1)
-        vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
-        self.adam.step()
-        for (_, blocks, multiplier), names in self._matrices.items():
-            self._muon_step(names, blocks, lr * multiplier, self.loss_scale * clip, good)
-        self.zero_grad()
-        self.good_steps.add_(1).mul_(good)
-        self.bad_steps.add_(1).mul_(~good)
-        self._skipped += ~good
-        if self.scale_loss:
-            self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % _LOSS_SCALE_GROWTH == 0), 0.5)
-        return norm
-
-    def zero_grad(self) -> None:
-        for p in self.parameters.values():
-            p.grad = None
-
-    @torch.no_grad()
-    def _muon_step(self, names: list[str], blocks: int, lr: float | Tensor, grad_scale: Tensor, good: Tensor) -> None:
-        weights: list[Any] = [self.parameters[name] for name in names]
-        momenta = [self._state[name]["momentum"] for name in names]
-        gradient, old = torch.stack([p.grad for p in weights]) / grad_scale, torch.stack(momenta)
-        momentum = old.lerp(gradient, 1 - _MUON_MOMENTUM).where(good, old)
-        direction = gradient.lerp(momentum, _MUON_MOMENTUM).unflatten(1, (blocks, -1)).flatten(0, 1)
-        update = orthogonalise(direction) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
-        update = (update.reshape_as(old) + self._wd * torch.stack(weights)).where(good, 0)
-        torch._foreach_copy_(momenta, momentum.unbind())
-        torch._foreach_sub_(weights, (lr * update).unbind())
-
-    def _tensors(self) -> dict[str, list[Tensor]]:
-        """All that a step changes."""
-        return {
-            "weights": [p.detach() for p in self.parameters.values()],
-            "moments": [moment for state in self._state.values() for moment in state.values()],
-            "counts": [self.loss_scale, self.good_steps, self.bad_steps, self._skipped],
-        }
-
-    def check(self, step: int, last_step: int) -> None:
-        """Stop a run whose gradients stay non-finite. This waits for the device, so call it only to log or save."""
-        if (bad := int(self.bad_steps)) >= min(20, last_step):
-            raise UserError(
-                f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
-                "steps changed nothing; try --dtype float32, or a new run with a lower --lr"
-            )
-        if skipped := int(self._skipped):
-            say(f"warning: skipped {skipped} of the steps up to {step}, whose gradient was not finite")
-            self._skipped.zero_()
-
-    def state_dict(self) -> dict[str, Any]:
-        scaler = {"good_steps": self.good_steps, "bad_steps": self.bad_steps}
-        if self.scale_loss:
-            scaler["loss_scale"] = self.loss_scale
-        return {"optimizer": self._state, "scaler": scaler}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, moments in self._state.items():
-            for key, moment in moments.items():
-                moment.copy_(state["optimizer"][name][key])
-        self.good_steps.copy_(state["scaler"]["good_steps"])
-        self.bad_steps.copy_(state["scaler"]["bad_steps"])
-        if self.scale_loss and "loss_scale" in state["scaler"]:
-            self.loss_scale.copy_(state["scaler"]["loss_scale"])
 
 
 # ---- Files -----------------------------------------------------------------------------------------------------------
 
 
+_CHECK_THE_PATH = "check the path, rights and free space"
+
+
+@contextlib.contextmanager
+def users_files() -> Iterator[None]:
+    """An OSError in this block is about the user's files, so clean_exit prints it without a traceback."""
+    try:
+        yield
+    except OSError as error:
+        error.add_note(_CHECK_THE_PATH)
+        raise
+
+
+@users_files()
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
@@ -1056,6 +1235,7 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
+@users_files()
 def lock_folder(folder: Path) -> IO[str]:
     """Make `folder` and hold it for this job until the returned file is closed or the process dies."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -1213,6 +1393,7 @@ def parse_tokenizer(text: str | bytes, source: object) -> Tokenizer:
     return tokenizer
 
 
+@users_files()
 def load_tokenizer(source: str, keep_case: bool = False) -> Tokenizer:
     """From a tokenizer.json, a vocab.txt, a folder with either, or a hub name. `keep_case` is for a vocab.txt."""
     path = _locate(source, _TOKENIZER_FILES)
@@ -1296,48 +1477,85 @@ def _transformers_names(config: Config) -> dict[str, list[str]]:
     return names | {"lm_bias": ["generator_lm_head.bias"]}
 
 
-def from_transformers(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    """An ELECTRA or BERT state dict under our names, in float32. Poolers and other tasks' heads are left out."""
+def _respelt(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for old, new in _OLD_SPELLINGS.items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def from_transformers(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    """An ELECTRA or BERT state dict under our names, in float32. Poolers and other tasks' heads are left out."""
+    tensors = _respelt(tensors)
     names = {ours: theirs for ours, theirs in _transformers_names(config).items() if set(theirs) <= tensors.keys()}
     return {ours: torch.cat([tensors[name].float() for name in theirs]) for ours, theirs in names.items()}
 
 
 def to_transformers(weights: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    names = _transformers_names(config)
-    parts = (zip(names[name], weight.chunk(len(names[name])), strict=True) for name, weight in weights.items())
-    return {name: tensor for part in parts for name, tensor in part}
+    """Weights that transformers doesn't know, such as a new head's, keep their names."""
+    known = _transformers_names(config)
+    tensors: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        tensors |= zip(known[name], weight.chunk(len(known[name])), strict=True) if name in known else {name: weight}
+    return tensors
 
 
 @dataclass
 class SavedModel:
-    """One network as it is kept on disk. `info` holds its trained length and, once fine-tuned, how it answers."""
+    """One network as it is kept on disk. `info` holds how it was trained and, once fine-tuned, how it answers."""
 
     config: Config
     weights: dict[str, Tensor]
     tokenizer: Tokenizer
     info: dict[str, Any]
     source: str = ""
+    others: dict[str, Tensor] = field(default_factory=dict)  # a folder's further weights, under its own names
 
     def fingerprint(self) -> str:
-        return fingerprint(self.weights[name].contiguous().numpy() for name in sorted(self.weights))
+        weights = self.weights | self.others
+        return fingerprint(weights[name].contiguous().numpy() for name in sorted(weights))
 
     def load_into(self, network: nn.Module) -> list[str]:
-        """Fill the network and return the names of the weights that stay new, which only a head's may."""
-        needed = network.state_dict()
+        """Fill the network, and return the names of the weights that stay new, which ELECTRA's encoder's may not."""
+        needed, held = network.state_dict(), self.weights | self.others
+        theirs = {name: names[0] for name, names in _transformers_names(self.config).items()}
         for name, weight in needed.items():
-            found = tuple(self.weights[name].shape) if name in self.weights else None
-            if found != weight.shape and (found or name.startswith("encoder.")):
-                theirs = _transformers_names(self.config)[name][0]
+            found = tuple(held[name].shape) if name in held else None
+            if found != weight.shape and (found is not None or (name.startswith("encoder.") and name in theirs)):
                 raise UserError(
-                    f"{self.source} should hold {theirs} with shape {tuple(weight.shape)}, and has "
+                    f"{self.source} should hold {theirs.get(name, name)} with shape {tuple(weight.shape)}, and has "
                     f"{found or 'none'}; check that its config.json belongs to its weights"
                 )
-        network.load_state_dict({name: self.weights[name] for name in needed if name in self.weights}, strict=False)
-        return [name for name in needed if name not in self.weights]
+        network.load_state_dict({name: held[name] for name in needed if name in held}, strict=False)
+        if unused := [name for name in held if name not in needed]:
+            say(f"unused weights: {', '.join(unused)}")
+        return [name for name in needed if name not in held]
 
 
+def _config_from(values: dict[str, Any], source: object) -> Config:
+    """Fields that this code lacks are left out. The probe tells whether they mattered."""
+    given = {
+        f.name: tuple(x) if isinstance(x := values[f.name], list) else x for f in fields(Config) if f.name in values
+    }
+    try:
+        return Config(**given)  # type: ignore[arg-type]
+    except (TypeError, UserError) as error:
+        raise UserError(f"{source} doesn't describe an ELECTRA or BERT model: {error}") from None
+
+
+def _weights_of(part: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One network's share of a checkpoint's weights."""
+    prefix = f"{part}." if part in ("generator", "discriminator") else ""
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+
+
+def configs_in(checkpoint: dict[str, Any], source: object) -> dict[str, Config]:
+    """The shapes of a checkpoint's networks, once it is clear that this code computes what they did."""
+    for part, probe in checkpoint.get("probes", {}).items():
+        _require_same_network(probe, checkpoint["configs"][part], _weights_of(part, checkpoint["model"]), source)
+    return {part: _config_from(values, source) for part, values in checkpoint["configs"].items()}
+
+
+@users_files()
 def load_model(source: str, part: str | None = None) -> SavedModel:
     """From a model folder, a hub name, a run (its newest sound checkpoint) or a checkpoint.
 
@@ -1346,20 +1564,7 @@ def load_model(source: str, part: str | None = None) -> SavedModel:
     path = _locate(source, ["config.json", "model.safetensors", *_TOKENIZER_FILES])
     if path.name in ("model.safetensors", "pytorch_model.bin", "config.json"):
         path = path.parent
-    if (path / "config.json").exists():
-        saved = _read_model_folder(path, source)
-    else:
-        file = newest_checkpoint(path) if path.is_dir() else path
-        if file is None:
-            raise UserError(f"{source} holds no config.json and no checkpoint; give a model folder or a run")
-        state = read_checkpoint(file, verify=file == path)
-        part = part or next(iter(state["configs"]))
-        if part not in state["configs"]:
-            raise UserError(f"{file} holds no {part}; it has: {', '.join(state['configs'])}")
-        prefix = f"{part}." if part in ("generator", "discriminator") else ""
-        weights = {name.removeprefix(prefix): w for name, w in state["model"].items() if name.startswith(prefix)}
-        tokenizer = parse_tokenizer(state["tokenizer"], file)
-        saved = SavedModel(Config(**state["configs"][part]), weights, tokenizer, state["info"], str(file))
+    saved = _read_model_folder(path, source) if (path / "config.json").exists() else _read_network(path, part)
     if vocab_size(saved.tokenizer) > saved.config.vocab_size:
         raise UserError(
             f"the tokenizer in {source} has {vocab_size(saved.tokenizer)} tokens and the model only "
@@ -1368,22 +1573,43 @@ def load_model(source: str, part: str | None = None) -> SavedModel:
     return saved
 
 
+def _read_network(path: Path, part: str | None) -> SavedModel:
+    file = newest_checkpoint(path) if path.is_dir() else path
+    if file is None:
+        raise UserError(f"{path} holds no config.json and no checkpoint; give a model folder or a run")
+    state = read_checkpoint(file, verify=file == path)
+    part = part or next(iter(state["configs"]))
+    if part not in state["configs"]:
+        raise UserError(f"{file} holds no {part}; it has: {', '.join(state['configs'])}")
+    config, tokenizer = configs_in(state, file)[part], parse_tokenizer(state["tokenizer"], file)
+    scores = [line for line in _read_log(file.parent) if (line["step"], line["split"]) == (state["step"], "valid")]
+    info = state["info"] | ({"scores": scores[-1]} if scores else {})
+    return SavedModel(config, _weights_of(part, state["model"]), tokenizer, info, str(file))
+
+
+_CHANGED = "nanoelectra-changed"  # the model_type of a network that transformers would compute wrongly
+_FOLDER_KEYS = ("model_type", "architectures", "hidden_act", "pad_token_id", "nanoelectra")
+_SUPPORTED = {
+    "model_type": ("bert", "electra", _CHANGED),
+    "hidden_act": ("gelu",),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
+}
+
+
 def _read_model_folder(folder: Path, source: str) -> SavedModel:
     settings = read_json(folder / "config.json")
-    supported = {"model_type": ("bert", "electra"), "hidden_act": ("gelu",), "position_embedding_type": ("absolute",)}
-    for key, values in {**supported, "is_decoder": (False,)}.items():
-        if settings.get(key, values[0]) not in values:
+    changed = settings.get("model_type") == _CHANGED
+    for key, values in _SUPPORTED.items():
+        if not changed and settings.get(key, values[0]) not in values:
             raise UserError(
                 f"{source} has {key} {settings[key]!r}, which this code does not compute; "
-                f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values))}"
+                f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values[:2]))}"
             )
     info = settings.get("nanoelectra", {"format_version": FORMAT_VERSION})
     check_format(info, folder / "config.json")
     settings.setdefault("embedding_size", settings.get("hidden_size"))
-    try:
-        config = Config(**{field.name: settings[field.name] for field in fields(Config) if field.name in settings})
-    except (TypeError, UserError) as error:
-        raise UserError(f"{folder / 'config.json'} doesn't describe an ELECTRA or BERT model: {error}") from None
+    config = _config_from(settings, folder / "config.json")
     if (folder / "model.safetensors").exists():
         tensors = read_safetensors(folder / "model.safetensors")
     elif (folder / "pytorch_model.bin").exists():
@@ -1392,15 +1618,37 @@ def _read_model_folder(folder: Path, source: str) -> SavedModel:
         raise UserError(f"{source} holds neither model.safetensors nor pytorch_model.bin; copy the weights there")
     if any(f"encoder.layer.{config.num_hidden_layers}." in name for name in tensors):
         raise UserError(f"{source} holds more layers than its config.json says; check that the two belong together")
-    return SavedModel(config, from_transformers(tensors, config), load_tokenizer(str(folder)), info, source)
+
+    weights, others = tensors, {}
+    if not changed:
+        weights = from_transformers(tensors, config)
+        taken = {*to_transformers(weights, config), "electra.embeddings.position_ids"}
+        others = {name: tensor.float() for name, tensor in _respelt(tensors).items() if name not in taken}
+    if "probe" in info:
+        _require_same_network(info.pop("probe"), settings, weights, source)
+    elif not changed and _probe(config, []):
+        say(f"warning: {source} is a plain ELECTRA or BERT, and this model.py computes a changed Encoder")
+    return SavedModel(config, weights, load_tokenizer(str(folder)), info, source, others)
 
 
+@users_files()
 def save_model(folder: Path, saved: SavedModel) -> None:
-    """Write a folder that transformers' Auto classes load. config.json comes last, and marks the folder as whole."""
-    architecture = next((name for key, name in _ARCHITECTURES.items() if key in saved.weights), "ElectraModel")
-    config, tokenizer = saved.config, saved.tokenizer
+    """Write a folder that transformers' Auto classes load, or that they refuse if they would compute something else.
+
+    config.json comes last, and marks the folder as whole.
+    """
+    config, tokenizer, weights = saved.config, saved.tokenizer, saved.weights | saved.others
+    settings = {"hidden_act": "gelu", **asdict(config), "pad_token_id": special_ids(tokenizer).pad}
+    if probe := _probe(config, weights):
+        settings["model_type"] = _CHANGED
+        title, usage = "A changed ELECTRA", "It loads only with the model.py that trained it, not in transformers."
+        say(f"note: this model.py's {next(iter(probe))} is not ELECTRA's, so {folder} is a changed network. {usage}")
+    else:
+        title = next((name for key, name in _ARCHITECTURES.items() if key in weights), "ElectraModel")
+        settings |= {"model_type": "electra", "architectures": [title]}
+        weights, usage = to_transformers(weights, config), f"Load it with transformers' `{title}`."
     folder.mkdir(parents=True, exist_ok=True)
-    write_safetensors(folder / "model.safetensors", to_transformers(saved.weights, config))
+    write_safetensors(folder / "model.safetensors", weights)
     write_text(folder / "tokenizer.json", tokenizer.to_str())
     tokenizer_settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
@@ -1409,21 +1657,32 @@ def save_model(folder: Path, saved: SavedModel) -> None:
     }
     tokenizer_settings |= {f"{role}_token": token for role, token in special_tokens(tokenizer).items()}
     write_json(folder / "tokenizer_config.json", tokenizer_settings)
-    facts = "".join(f"- {key}: {value}\n" for key, value in (asdict(config) | saved.info).items())
-    card = f"# {architecture}\n\nTrained with nanoELECTRA. Load it with transformers' `{architecture}`.\n\n{facts}"
-    write_text(folder / "README.md", f"---\nlibrary_name: transformers\ntags: [electra]\n---\n{card}")
-    settings = {"model_type": "electra", "architectures": [architecture], "hidden_act": "gelu", **asdict(config)}
-    settings["pad_token_id"] = special_ids(tokenizer).pad
-    write_json(folder / "config.json", settings | {"nanoelectra": saved.info | {"format_version": FORMAT_VERSION}})
+    header = "" if probe else "---\nlibrary_name: transformers\ntags: [electra]\n---\n"
+    write_text(folder / "README.md", f"{header}# {title}\n\nTrained with nanoELECTRA. {usage}\n{_card(saved)}")
+    settings["nanoelectra"] = saved.info | {"format_version": FORMAT_VERSION, "probe": probe}
+    write_json(folder / "config.json", settings)
 
 
-# ---- Checkpoints and the run folder ----------------------------------------------------------------------------------
+def _card(saved: SavedModel) -> str:
+    sections = {"model": {name: x for name, x in saved.info.items() if not isinstance(x, dict)}}
+    sections |= {name: x for name, x in saved.info.items() if isinstance(x, dict)} | {"shape": asdict(saved.config)}
+    text = ""
+    for title, facts in sections.items():
+        text += f"\n## {title.capitalize()}\n\n"
+        text += "".join(
+            f"- {name}: {round(x, 12) if isinstance(x, float) else x}\n" for name, x in facts.items() if x is not None
+        )
+    return text
+
+
+# ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
 
 def _step_of(checkpoint: Path) -> int:
     return int(checkpoint.stem.partition("-")[2])
 
 
+@users_files()
 def list_checkpoints(folder: Path) -> list[Path]:
     """In the order of their steps."""
     return sorted((file for file in folder.glob("*") if re.fullmatch(r"checkpoint-\d+\.pt", file.name)), key=_step_of)
@@ -1445,6 +1704,7 @@ def _is_sound(path: Path) -> bool:
     return True
 
 
+@users_files()
 def newest_checkpoint(folder: Path) -> Path | None:
     """The newest checkpoint that is sound, or None if the folder has no checkpoints."""
     files = list_checkpoints(folder)
@@ -1457,6 +1717,7 @@ def newest_checkpoint(folder: Path) -> Path | None:
     return None
 
 
+@users_files()
 def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     if verify and not _is_sound(path):
         raise UserError(f"{path} is damaged or not a checkpoint; give its run's folder to use the newest sound one")
@@ -1467,150 +1728,54 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     return state
 
 
-class Run:
-    """A training run's folder. Every rank calls the methods, and rank 0 does the writing.
-
-    Opening it takes the lock, and finds the checkpoint to go on from, whose `settings` must be the ones given.
-    """
-
-    def __init__(self, folder: Path, settings: dict[str, Any], args: argparse.Namespace) -> None:
-        settings = {key: os.path.normpath(x) if isinstance(x, str) else x for key, x in settings.items()}  # "a/" is "a"
-        self.folder, self.settings, self._keep = folder, settings, args.max_saved_ckpt
-        self._writer, self._tensorboard = dist.get_rank() == 0, args.tensorboard
-        found: list[Any] = [None, None]
-        if self._writer:
-            self._lock, mark = lock_folder(folder), folder / "FINISHED"
-            found = [newest_checkpoint(folder), mark.read_text().strip() if mark.exists() else None]
-        dist.broadcast_object_list(found, device=torch.device("cpu"))
-        file, finished_at = found
-        if finished_at and not file:
-            raise UserError(f"{folder} holds a finished run without its checkpoints; choose another --output_dir")
-        self.state = read_checkpoint(file, verify=False) if file else {}  # until resume() has used it
-        self.saved_step: int = self.state.get("step", 0)
-        self.finished = finished_at == str(self.saved_step)
-        if self.state:
-            saved = settings | self.state["settings"]  # a flag that is newer than the checkpoint is checked from now on
-            for key, value in settings.items():
-                derived = key == "global_batch_size" and not args.global_batch_size  # then the saved one wins
-                if saved[key] != value and not derived:
-                    raise UserError(
-                        f"{folder} holds a run with {key} = {saved[key]}, and this command has {value}."
-                        " Repeat the command that started it, or choose another --output_dir"
-                    )
-            self.settings = saved
-
-    def resume(self, model: nn.Module, optimizer: Optimizer) -> int:
-        """Restore the checkpoint, if any, forget the log lines that will be written again, and return the step."""
-        if state := self.state:
-            model.load_state_dict(state["model"])
-            optimizer.load_state_dict(state)
-            self.state = {}
-            say(f"resuming from step {self.saved_step}")
-        if self._writer:
-            (self.folder / "FINISHED").unlink(missing_ok=True)
-            for file in list_checkpoints(self.folder):
-                if _step_of(file) > self.saved_step:
-                    say(f"set aside as {file.rename(f'{file}.{time.time_ns()}.damaged')}")
-            for partial in self.folder.glob(".*.partial"):
-                partial.unlink()
-            log, kept = self.folder / "metrics.jsonl", []
-            for line in log.read_text(errors="replace").splitlines() if log.exists() else []:
-                with contextlib.suppress(ValueError, KeyError):  # a line that a crash cut short
-                    record = json.loads(line)
-                    if record["step"] + (record["split"] == "valid") <= self.saved_step:
-                        kept.append(line + "\n")
-            write_text(log, "".join(kept))
-            if self._tensorboard:
-                from torch.utils.tensorboard import SummaryWriter
-
-                self._board = SummaryWriter(self.folder / "tensorboard", purge_step=self.saved_step + 1)
-        return self.saved_step
-
-    def log(self, step: int, split: str, metrics: dict[str, float], remark: str = "") -> None:
-        if self._writer:
-            record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-            with open(self.folder / "metrics.jsonl", "a") as file:
-                file.write(json.dumps({"step": step, "split": split, **record}) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            if self._tensorboard:
-                for name, value in metrics.items():
-                    self._board.add_scalar(f"{split}/{name}", value, step)
-                self._board.flush()
-            say(f"step {step} {split}  " + "  ".join(f"{name} {x:.5g}" for name, x in metrics.items()) + remark)
-
-    def save(self, step: int, model: nn.Module, optimizer: Optimizer, **contents: Any) -> None:
-        """Write a checkpoint, and only then prune. `contents` are its configs, tokenizer and info."""
-        if not torch.stack([p.isfinite().all() for p in model.parameters()]).all():
-            raise UserError(f"the weights are not finite at step {step}, so they are not saved; lower --lr")
-        if self._writer:
-            state = {"format_version": FORMAT_VERSION, "step": step, "settings": self.settings, **contents}
-            with atomic_write(self.folder / f"checkpoint-{step:07d}.pt") as file:
-                torch.save(state | {"model": dict(model.state_dict())} | optimizer.state_dict(), file)
-            for old in list_checkpoints(self.folder)[: -self._keep]:
-                old.unlink()
-        wait_for_ranks()  # a rank that left early could get the writer killed
-        self.saved_step = step
-
-    def finish(self) -> None:
-        if self._writer:
-            write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
+def checkpoint_contents(configs: dict[str, Any], tokenizer: Tokenizer, info: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint needs besides the state of training: each network's config, and what goes into its export."""
+    configs = {part: asdict(config) for part, config in configs.items()}
+    return {"configs": configs, "tokenizer": tokenizer.to_str(), "info": info}
 
 
-# ---- Command lines and processes -------------------------------------------------------------------------------------
+def _read_log(folder: Path) -> list[dict[str, Any]]:
+    log, records = folder / "metrics.jsonl", []
+    for line in log.read_text(errors="replace").splitlines() if log.exists() else []:
+        with contextlib.suppress(ValueError, TypeError):  # a line that a crash cut short
+            if "step" in (record := json.loads(line)) and "split" in record:
+                records.append(record)
+    return records
 
 
-def say(message: str) -> None:
-    """Print once for the whole job, clear of any progress bar. A lost terminal must not end a run."""
-    if os.environ.get("RANK", "0") == "0":
-        with contextlib.suppress(OSError):
-            tqdm.write(message)
-            sys.stdout.flush()
-
-
-def wait_for_ranks() -> None:
-    """A barrier that needs no GPU."""
-    dist.all_reduce(torch.zeros(1))
-
-
-class Progress(contextlib.AbstractContextManager["Progress"]):
-    """A bar on a terminal, and the times that log lines need."""
-
-    def __init__(self, step: int, last: int) -> None:
-        self._step, self._last = step, last
-        self._start = self._lap = (step, time.monotonic())
-        self._bar = tqdm(total=last, initial=step, unit="step", disable=True if dist.get_rank() else None)
-
-    def advance(self) -> int:
-        self._bar.update()
-        self._step += 1
-        return self._step
-
-    def lap(self) -> tuple[int, float, str]:
-        """The steps and seconds since the last call, and the time left."""
-        (step, then), now = self._lap, time.monotonic()
-        self._lap = (self._step, now)
-        left = (now - self._start[1]) / (self._step - self._start[0]) * (self._last - self._step)
-        return self._step - step, now - then, f"  left {tqdm.format_interval(left)}"
-
-    def __exit__(self, *error: object) -> None:
-        self._bar.close()
+# ---- Settings and flags ----------------------------------------------------------------------------------------------
 
 
 class Parser(argparse.ArgumentParser):
-    """Hyphens stand for underscores, abbreviations are refused, and help shows the defaults."""
+    """Hyphens stand for underscores, abbreviations are refused, and help shows the defaults and fits the terminal."""
 
     def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter)
+        width = min(100, shutil.get_terminal_size().columns - 2)
+        wrap = functools.partial(textwrap.fill, width=width, break_on_hyphens=False)
+        paragraphs = [  # those that are indented are commands
+            "\n".join(wrap(line, subsequent_indent=" " * 8) for line in text.split("\n"))
+            if text[:1] == " "
+            else wrap(text)
+            for text in (description or "").strip().split("\n\n")
+        ]
+        formatter: Any = functools.partial(argparse.RawDescriptionHelpFormatter, width=width, max_help_position=34)
+        super().__init__(description="\n\n".join(paragraphs), allow_abbrev=False, formatter_class=formatter)
+        self._groups: dict[str, Any] = {"": self}
 
     def flag(self, names: str, kind: Any, default: Any, text: str, **options: Any) -> None:
         """`kind` is bool for a switch, a list of choices, or a function that reads the value."""
         if kind is bool:
-            options["action"] = "store_true"
+            options.setdefault("action", "store_true")
         else:
-            options |= {"choices": kind} if isinstance(kind, list) else {"type": kind, "metavar": "X"}
-            text += "" if default is None else f" (default: {default})"
-        self.add_argument(*names.split(), default=default, help=text, **options)
+            options |= {"choices": kind} if isinstance(kind, list) else {"type": kind}
+            options.setdefault("metavar", re.split("[-_]", names.split()[0])[-1].upper())
+            text += f"; one of {', '.join(map(str, kind))}" if isinstance(kind, list) else ""
+            shown = options.pop("shown", default)
+            text += " (required)" if options.get("required") else ""
+            text += "" if shown is None or shown is argparse.SUPPRESS else f" (default: {shown})"
+        if (title := options.pop("group", "")) not in self._groups:
+            self._groups[title] = self.add_argument_group(title)
+        self._groups[title].add_argument(*names.split(), default=default, help=text, **options)
 
     def read(self, argv: list[str] | None) -> argparse.Namespace:
         words = sys.argv[1:] if argv is None else argv
@@ -1639,73 +1804,191 @@ POSITIVE, NON_NEGATIVE = number(float, "(0, inf)"), number(float, "[0, inf)")
 SHARE, SHARE_BELOW_ONE = number(float, "[0, 1]"), number(float, "[0, 1)")
 
 
+def flag(default: Any, text: str, kind: Any = None, **options: Any) -> Any:
+    """A field of a settings class, with its help. Any field is a flag, and a resumed run must repeat it unless `free`.
+
+    The default MISSING makes it required. `kind` reads the value where the field's type allows too much. Other options
+    are `also` (another name), `group` (a heading in --help, for the following fields too) and `metavar`.
+    """
+    return field(default=default, metadata={"text": text, **options} | ({"kind": kind} if kind else {}))
+
+
+def _options(settings: type, name: str) -> dict[str, Any]:
+    """A field that a subclass gives another default keeps the rest of its flag."""
+    versions = (getattr(kind, "__dataclass_fields__", {}).get(name) for kind in reversed(settings.__mro__))
+    return {key: value for version in versions if version for key, value in version.metadata.items()}
+
+
+def _without_none(annotation: Any) -> Any:
+    is_union = get_origin(annotation) in (Union, UnionType)
+    return next(kind for kind in get_args(annotation) if kind is not NoneType) if is_union else annotation
+
+
+def _add_flags(parser: Parser, settings: Any, names: Iterable[str]) -> None:
+    """Only the flags that are given get a value."""
+    annotations, group = get_type_hints(settings), ""
+    for name in names:
+        options, default = _options(settings, name), settings.__dataclass_fields__[name].default
+        text, names_ = (
+            options.pop("text", name.replace("_", " ")).replace("%", "%%"),
+            f"--{name} {options.pop('also', '')}",
+        )
+        group = options.setdefault("group", group)
+        options.pop("free", None)
+        kind = _without_none(annotations[name])
+        if get_origin(kind) in (tuple, list):
+            kind, options["nargs"] = get_args(kind)[0], "+"
+        kind = options.pop("kind", list(get_args(kind)) if get_origin(kind) is Literal else kind)
+        if default not in (None, MISSING) and kind is not bool:
+            options["shown"] = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        parser.flag(names_, kind, argparse.SUPPRESS, text, required=default is MISSING, **options)
+        if kind is bool and default is not False:
+            parser.flag(
+                f"--no_{name}", bool, argparse.SUPPRESS, "the opposite", action="store_false", dest=name, group=group
+            )
+
+
+def read_flags(settings: type, description: str | None, argv: list[str] | None = None) -> dict[str, Any]:
+    """The flags that were given, by the names of the settings class's fields. Make it with `Settings(**flags)`."""
+    parser, shared = Parser(description), TrainingSettings.__dataclass_fields__
+    parser.usage = "%(prog)s [flags]"
+    _add_flags(parser, settings, sorted((f.name for f in fields(settings)), key=lambda name: name in shared))
+    return {name: _flat(x) if isinstance(x, list) else x for name, x in vars(parser.read(argv)).items()}
+
+
+def _flat(values: list[Any]) -> tuple[Any, ...]:
+    return tuple(x for value in values for x in (value if isinstance(value, list) else [value]))
+
+
 def _betas(text: str) -> list[float]:
     return [SHARE_BELOW_ONE(beta) for beta in text.strip("()[], ").replace(",", " ").split()]
 
 
-def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) -> None:
-    """The flags that both trainers have."""
-    flag = parser.flag
-    flag("--do_train", bool, False, "train; with neither this nor --do_eval, both are done where there is data")
-    flag("--do_eval", bool, False, "evaluate")
-    flag("--global_batch_size", COUNT, None, "rows per update, over all processes")
-    flag("--batch_size", COUNT, None, "most rows per process per forward pass (default: by the device's memory)")
-    flag("--num_accumulated", COUNT, None, "passes per update; with --batch_size it sets the global batch")
-    flag("--num_train_steps", COUNT, None, "updates in all")
-    flag("--lr", POSITIVE, None, "peak learning rate (default: the preset's)")
-    flag("--wd", NON_NEGATIVE, weight_decay, "decoupled weight decay")
-    flag("--adam_betas", _betas, [[0.9, 0.999]], "two decay rates, as 0.9,0.999", nargs="+")
-    flag("--adam_epsilon", POSITIVE, 1e-6, "added outside the root")
-    flag("--max_grad_norm", NON_NEGATIVE, 1.0, "clip the whole gradient to this norm; 0 for no clip")
-    flag(
-        "--hidden_dropout_prob",
-        SHARE_BELOW_ONE,
-        None,
-        "dropout on hidden states (default: a saved model's own, else 0.1)",
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(AdamSettings):
+    """What every trainer has. A default of None is settled once, before training, from the preset or the model."""
+
+    wd: float = flag(0.0, "decoupled weight decay", NON_NEGATIVE, group="the optimiser")
+    adam_betas: tuple[float, ...] = flag((0.9, 0.999), "two decay rates", _betas)
+    adam_epsilon: float = flag(1e-6, "added outside the root", POSITIVE)
+    max_grad_norm: float = flag(1.0, "clip the whole gradient to this norm; 0 for no clip", NON_NEGATIVE)
+    lr: float = flag(None, "peak learning rate (default: the preset's)", POSITIVE)
+    num_train_steps: int = flag(None, "updates in all (default: the preset's)", COUNT)
+    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: the preset's)", COUNT)
+    hidden_dropout_prob: float | None = flag(None, "on states (default: a saved model's, else 0.1)", SHARE_BELOW_ONE)
+    attention_dropout_prob: float | None = flag(None, "on attention (default: likewise)", SHARE_BELOW_ONE)
+    seed: int = flag(0, "decides weights, data order, masks and dropout", number(int, "[0, 4294967296)"))
+
+    output_dir: Path = flag(MISSING, "the run's folder", free=True, group="the run")
+    do_train: bool = flag(False, "train; with neither this nor --do_eval, both are done where there is data", free=True)
+    do_eval: bool = flag(False, "evaluate", free=True)
+    log_interval: int = flag(100, "steps between log lines", COUNT, free=True)
+    tensorboard: bool = flag(False, "also write the metrics to OUTPUT_DIR/tensorboard", free=True)
+    save_interval: int = flag(1000, "steps between checkpoints", COUNT, free=True)
+    max_saved_ckpt: int = flag(5, "checkpoints to keep", COUNT, free=True, metavar="COUNT")
+    max_minutes: float | None = flag(None, "save and stop after this long", POSITIVE, free=True)
+
+    batch_size: int | None = flag(
+        None, "most rows per process and pass (default: by memory)", COUNT, free=True, group="devices"
     )
-    flag(
-        "--attention_dropout_prob",
-        SHARE_BELOW_ONE,
-        None,
-        "dropout on attention (default: a saved model's own, else 0.1)",
+    num_accumulated: int | None = flag(
+        None, "passes per update; with --batch_size, sets the global batch", COUNT, free=True, metavar="PASSES"
     )
-    flag("--log_interval", COUNT, 100, "steps between log lines")
-    flag("--tensorboard", bool, False, "also write the metrics to OUTPUT_DIR/tensorboard")
-    flag("--save_interval", COUNT, save_interval, "steps between checkpoints")
-    flag("--max_saved_ckpt", COUNT, 5, "checkpoints to keep")
-    flag("--max_minutes", POSITIVE, None, "save and stop after this long; the same command goes on")
-    flag("--timeout", POSITIVE, 1800, "seconds to wait for another rank")
-    flag("--dtype", ["auto", "float32", "bfloat16", "float16"], "auto", "auto: the fastest for the device and job")
-    flag("--kernels", ["auto", "triton", "torch"], "auto", "auto: on a GPU, Triton's if they agree with torch's")
-    flag("--compile", bool, None, "use torch.compile (default: only in pre-training on a GPU)")
-    parser.add_argument("--no_compile", dest="compile", action="store_false", default=None, help="run eagerly")
-    flag("--seed", number(int, "[0, 4294967296)"), 0, "decides weights, data order, masks and dropout")
-    flag("--gpus", str, None, "the device of each local rank, as 0,1; -1 for the CPU")
-    flag("--comm_backend", str, None, "accepted for GluonNLP's commands; NCCL on GPUs, gloo on CPUs")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag("auto", "of the matrix products", free=True)
+    kernels: Literal["auto", "triton", "torch"] = flag("auto", "auto: on a GPU, Triton's if they match", free=True)
+    compile: bool | None = flag(None, "use torch.compile (default: only in pre-training on a GPU)", free=True)
+    gpus: str | None = flag(None, "the device of each local rank, as 0,1; -1 for the CPU", free=True)
+    timeout: float = flag(1800, "seconds to wait for another rank", POSITIVE, free=True, metavar="SECONDS")
+    comm_backend: str | None = flag(None, "accepted for GluonNLP's commands, without effect", free=True)
+
+    def __post_init__(self) -> None:
+        if len(self.adam_betas) != 2:
+            raise UserError("--adam_betas takes two numbers, as 0.9,0.999")
+        if self.tensorboard and not importlib.util.find_spec("tensorboard"):
+            raise UserError("--tensorboard needs a package that is not installed; run: pip install tensorboard")
+        if self.gpus and not re.fullmatch(r"-1|\d+(,\d+)*", self.gpus):
+            raise UserError(f"--gpus {self.gpus} is not a list of device numbers, as 0,1")
 
 
-def read_training_flags(parser: Parser, argv: list[str] | None) -> argparse.Namespace:
-    args = parser.read(argv)
-    args.adam_betas = [beta for betas in args.adam_betas for beta in betas]
-    if len(args.adam_betas) != 2:
-        parser.error("--adam_betas takes two numbers, as 0.9,0.999")
-    if args.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise UserError("--tensorboard needs a package that is not installed; run: pip install tensorboard")
-    if args.gpus and not re.fullmatch(r"-1|\d+(,\d+)*", args.gpus):
-        parser.error(f"--gpus {args.gpus} is not a list of device numbers, as 0,1")
-    return args
+@dataclass(frozen=True, kw_only=True)
+class FinetuningSettings(TrainingSettings):
+    backbone_path: str | None = flag(
+        None, "a model folder, run, checkpoint or hub name to fine-tune", metavar="MODEL", group="the model"
+    )
+    param_checkpoint: str | None = flag(None, "a fine-tuned model, to use or to train further", metavar="MODEL")
+    epochs: float = flag(
+        2.0, "passes over the rows, unless --num_train_steps is given", POSITIVE, group="the optimiser"
+    )
+    warmup_ratio: float = flag(0.1, "share of the steps with a rising rate", SHARE)
+    layerwise_decay: float = flag(
+        None, "factor on the rate per layer down; 1 for none (default: the preset's)", number(float, "(0, 1]")
+    )
+    num_train_steps: int = flag(None, "updates in all (default: by --epochs)")
+    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: 32)")
 
 
-def with_dropout(config: Config, args: argparse.Namespace) -> Config:
+def nearest_preset(config: Config) -> Preset:
+    def size(config: Config) -> float:
+        return math.log(config.num_hidden_layers * config.hidden_size**2)
+
+    return min(PRESETS.values(), key=lambda preset: abs(size(preset.config) - size(config)))
+
+
+def plain_values(value: Any) -> Any:
+    """As JSON has them, which is also what a checkpoint may hold."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def recipe_of(settings: Any) -> dict[str, Any]:
+    """The settings that decide what a run computes: all that are not marked free."""
+    names = [f.name for f in fields(settings) if not _options(type(settings), f.name).get("free")]
+    return plain_values({name: getattr(settings, name) for name in names})
+
+
+def with_overrides(config: Config, text: str | None) -> Config:
+    """The config with the changes of --config_overrides."""
+    kinds = {name: kind for name, kind in get_type_hints(type(config)).items() if name != "vocab_size"}
+    changes = {}
+    for item in re.split(r",(?![^([]*[)\]])", text) if text else []:  # at the commas outside brackets
+        name, _, value = map(str.strip, item.partition("="))
+        try:
+            changes[name] = _read_value(value, kinds[name])
+        except (KeyError, ValueError, SyntaxError, TypeError):
+            raise UserError(f"--config_overrides has {item!r}; write NAME=VALUE, with: {', '.join(kinds)}") from None
+    return replace(config, **changes)
+
+
+def _read_value(text: str, annotation: Any) -> Any:
+    kind = _without_none(annotation)
+    if kind is not annotation and text.lower() == "none":
+        return None
+    if kind is bool:
+        return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+    if get_origin(kind) is Literal:
+        return {str(choice): choice for choice in get_args(kind)}[text]
+    return kind(text) if kind in (int, float, str) else kind(ast.literal_eval(text))
+
+
+def with_dropout(config: Config, args: TrainingSettings) -> Config:
     """The config with the dropout flags that were given."""
-    given = {
+    given: dict[str, Any] = {
         "hidden_dropout_prob": args.hidden_dropout_prob,
         "attention_probs_dropout_prob": args.attention_dropout_prob,
     }
     return replace(config, **{name: p for name, p in given.items() if p is not None})
 
 
+# ---- The job: processes and devices ----------------------------------------------------------------------------------
+
+
+class _Row(Protocol):
+    @property
+    def length(self) -> int: ...
+
+
 _Part = TypeVar("_Part")
+_AnyRow = TypeVar("_AnyRow", bound=_Row)
+_Settings = TypeVar("_Settings", bound=TrainingSettings, covariant=True)
 _Step = Callable[..., dict[str, Tensor]]
 # NVIDIA's figures for dense 16-bit products. The first name that is part of the card's counts.
 _PEAK_TFLOPS = {
@@ -1719,11 +2002,18 @@ _PEAK_TFLOPS = {
 }
 
 
-class Job:
+def wait_for_ranks() -> None:
+    """A barrier that needs no GPU."""
+    dist.all_reduce(torch.zeros(1))
+
+
+class Job(Generic[_Settings]):
     """This process's place among the ranks, under torchrun or alone. Making one joins the process group."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self._started, self._signalled = args, time.monotonic(), False
+    def __init__(self, args: _Settings) -> None:
+        self.args = args
+        self._started = time.monotonic()
+        self._signalled = False
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.device = _choose_device(args.gpus, local_world)
@@ -1749,7 +2039,7 @@ class Job:
         self.dtype = getattr(torch, automatic if args.dtype == "auto" else args.dtype)
         self.has_graphs = cuda
         self.fused = False  # until choose_kernels has compared them
-        self._verdicts: dict[tuple[Config, ...], str | None] = {}
+        self._verdicts: dict[str, str | None] = {}  # why the kernels can't serve a set of configs
 
     def choose_dtype(self, checkpoint: dict[str, Any], cpu_bfloat16: bool = False) -> None:
         """Under --dtype auto, a resumed run keeps its type, and a new one may take a processor's bfloat16."""
@@ -1767,13 +2057,26 @@ class Job:
         dist.all_gather_object(values, value)
         return values
 
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks, in place."""
+        if self.world > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def means(self, metrics: dict[str, Tensor]) -> dict[str, float]:
+        """Of every rank's `mean_over` pairs. A share of nothing is 0, and a loss of nothing is NaN."""
+        sums, counts = self.add_up(torch.stack(list(metrics.values())).double()).T
+        means = zip(metrics, (sums / counts).tolist(), counts.tolist(), strict=True)
+        return {name: mean if count or "loss" in name else 0.0 for name, mean, count in means}
+
     def _first_failure(self, attempt: Callable[[], Any]) -> str | None:
         """Try something on every rank, and tell all of them why it failed, if it did on any."""
         try:
             attempt()
             reason = None
         except Exception as error:  # compilers and drivers raise many kinds
-            reason = " ".join(f"{type(error).__name__}: {error}".removeprefix("ArithmeticError: ").split())[:300]
+            cause = error.__context__ or error  # a capture that breaks off fails again as it ends
+            reason = textwrap.shorten(f"{type(cause).__name__}: {cause}".removeprefix("ArithmeticError: "), 300)
         return next(filter(None, self.gather(reason)), None)
 
     def _interpreting(self) -> bool:
@@ -1788,7 +2091,7 @@ class Job:
         if wanted == "torch" or (wanted == "auto" and not cuda and not self._interpreting()):
             return
         encoders = [module for module in model.modules() if isinstance(module, Encoder)]
-        configs = tuple(dict.fromkeys(encoder.config for encoder in encoders))
+        configs = [encoder.config for encoder in encoders]
 
         def compare() -> None:
             if not cuda and not (self._interpreting() and self.dtype == torch.float32):
@@ -1805,13 +2108,13 @@ class Job:
                 for comparison in comparisons:
                     comparison()
 
-        if comparisons or configs not in self._verdicts:
-            self._verdicts[configs] = reason = self._first_failure(compare)
+        if comparisons or str(configs) not in self._verdicts:
+            self._verdicts[str(configs)] = reason = self._first_failure(compare)
             if reason and wanted == "triton":
                 raise UserError(f"--kernels triton can't be used: {reason}; pass --kernels torch to go without")
             if reason:
                 say(f"warning: all ranks use torch's kernels, not the fused ones: {reason}")
-        self.fused = not self._verdicts[configs]
+        self.fused = not self._verdicts[str(configs)]
         for encoder in encoders:
             encoder.fused = self.fused
 
@@ -1904,6 +2207,24 @@ class Job:
         """The module to call in training. One process has nothing to exchange, and is spared DDP's copies."""
         return self.distribute(model, rehearse) if self.world > 1 else model
 
+    def by_length(self, rows: Iterable[_AnyRow], most: int, cpu_tokens: int) -> list[list[_AnyRow]]:
+        """Passes of at most `most` rows of like length. On a CPU, small passes cost less than large ones' padding."""
+        tokens = cpu_tokens if self.device.type == "cpu" else math.inf
+        passes: list[list[_AnyRow]] = []
+        for row in sorted(rows, key=lambda row: -row.length):
+            if not passes or len(passes[-1]) == most or (len(passes[-1]) + 1) * passes[-1][0].length > tokens:
+                passes.append([])
+            passes[-1].append(row)
+        return passes
+
+    def share(self, batch: Sequence[_AnyRow], most: int, cpu_tokens: int = 512) -> tuple[list[list[_AnyRow]], int]:
+        """This rank's passes over a global batch, and the factor that makes DDP's mean of their losses a sum.
+
+        A rank without a row must still take part, so it gets one that counts for nothing.
+        """
+        mine = sorted(batch, key=lambda row: row.length)[self.rank :: self.world]  # like work for every rank
+        return self.by_length(mine or batch[:1], most, cpu_tokens), self.world if mine else 0
+
     def passes(self, network: nn.Module, parts: Iterable[_Part]) -> Iterator[_Part]:
         """The parts of a step's batch. The ranks exchange gradients only during the last one's backward pass."""
         *earlier, last = parts
@@ -1922,59 +2243,73 @@ class Job:
         """
         torch.cuda.synchronize()
         torch.cuda.set_stream(torch.cuda.Stream())  # the default one can't be captured, and DDP keeps to its first
-        step, graph, outputs = make_step(), torch.cuda.CUDAGraph(), {}
-        state = optimizer._tensors()
-        start = {name: [x.to("cpu", copy=True) for x in tensors] for name, tensors in state.items()}
-
-        def effects(step: _Step) -> dict[str, Tensor]:
-            """What one step returns and changes. It is then undone."""
-            self.seed_dropout(0)
-            found = {name: x.to("cpu", copy=True) for name, x in step(*other_inputs).items()}
-            for name, tensors in state.items():
-                pairs = zip(tensors, start[name], strict=True)
-                found[f"change in the {name}"] = torch.cat([(x.cpu() - before).flatten() for x, before in pairs])
-            undo()
-            return found
-
-        def undo() -> None:
-            for name, tensors in state.items():
-                for x, before in zip(tensors, start[name], strict=True):
-                    x.copy_(before)
-
-        def capture() -> None:
-            # "thread_local", since NCCL's watchdog goes on asking about earlier work.
-            with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-                outputs.update(step(*inputs))
-
-        def replay(*given: Tensor) -> dict[str, Tensor]:
-            for place, x in zip(inputs, given, strict=True):
-                place.copy_(x)
-            graph.replay()
-            return outputs
-
-        for _ in range(11 if self.world > 1 else 2):  # all is compiled and allocated, and DDP has ended its timings
-            step(*inputs)
-        undo()
-        eager = effects(step)
-        random = torch.cuda.default_generators[torch.cuda.current_device()]
-        random_state = random.clone_state()
-        reason = self._first_failure(capture)
-        undo()
-        reason = reason or self._first_failure(lambda: _require_same_effects(effects(replay), eager))
+        graph, random = (
+            _StepGraph(make_step(), optimizer, inputs, self),
+            torch.cuda.default_generators[torch.cuda.current_device()],
+        )
+        eager, random_state = graph.warm_up(other_inputs), random.clone_state()
+        reason = self._first_failure(graph.capture)
+        graph.undo()
+        reason = reason or self._first_failure(lambda: graph.compare(other_inputs, eager))
+        eager.clear()
         if reason:
             say(f"warning: all ranks run each step eagerly, not as a CUDA graph: {reason}")
-            random.graphsafe_set_state(random_state)  # a capture that broke off leaves these two halfway, and DDP
-            optimizer.zero_grad()
-            del step
-            outputs.clear()
-            graph.reset()
-            gc.collect()
-        start.clear()
-        eager.clear()
-        try:
-            yield (make_step(), False) if reason else (replay, True)
-        finally:
-            graph.reset()  # NCCL can't shut down while a graph holds its kernels
+            random.graphsafe_set_state(random_state)  # a capture that broke off leaves this, the gradients and DDP
+            optimizer.zero_grad()  # in the middle of a step
+            graph.close()
+        graph.start.clear()
+        with contextlib.closing(graph):  # NCCL can't shut down while a graph holds its kernels
+            yield (make_step(), False) if reason else (graph.replay, True)
+
+
+class _StepGraph:
+    def __init__(self, step: _Step, optimizer: Optimizer, inputs: list[Tensor], job: Job[Any]) -> None:
+        self.step, self.inputs, self.job = step, inputs, job
+        self.graph = torch.cuda.CUDAGraph()
+        self.outputs: dict[str, Tensor] = {}
+        self.state = optimizer._tensors()
+        self.start = {name: [x.to("cpu", copy=True) for x in tensors] for name, tensors in self.state.items()}
+
+    def undo(self) -> None:
+        for name, tensors in self.state.items():
+            for x, before in zip(tensors, self.start[name], strict=True):
+                x.copy_(before)
+
+    def effects(self, step: _Step, inputs: list[Tensor]) -> dict[str, Tensor]:
+        """What one step returns and changes. It is then undone."""
+        self.job.seed_dropout(0)
+        found = {name: x.to("cpu", copy=True) for name, x in step(*inputs).items()}
+        for name, tensors in self.state.items():
+            pairs = zip(tensors, self.start[name], strict=True)
+            found[f"change in the {name}"] = torch.cat([(x.cpu() - before).flatten() for x, before in pairs])
+        self.undo()
+        return found
+
+    def warm_up(self, inputs: list[Tensor]) -> dict[str, Tensor]:
+        """Step until all is compiled and allocated and DDP has ended its timings. Returns an eager step's effects."""
+        for _ in range(11 if self.job.world > 1 else 2):
+            self.step(*self.inputs)
+        self.undo()
+        return self.effects(self.step, inputs)
+
+    def capture(self) -> None:
+        # "thread_local", since NCCL's watchdog goes on asking about earlier work.
+        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            self.outputs = self.step(*self.inputs)
+
+    def replay(self, *inputs: Tensor) -> dict[str, Tensor]:
+        for place, x in zip(self.inputs, inputs, strict=True):
+            place.copy_(x)
+        self.graph.replay()
+        return dict(self.outputs)
+
+    def compare(self, inputs: list[Tensor], eager: dict[str, Tensor]) -> None:
+        _require_same_effects(self.effects(self.replay, inputs), eager)
+
+    def close(self) -> None:
+        self.step, self.outputs = dict, {}
+        self.graph.reset()
+        gc.collect()  # DDP takes its hooks off the weights only as it goes
 
 
 def _require_same_effects(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
@@ -2078,6 +2413,311 @@ def _die_with_launcher(launcher: int) -> None:
     os._exit(1)
 
 
+# ---- The run: resuming, logging, saving and stopping -----------------------------------------------------------------
+
+
+class Stopped(SystemExit):
+    """A signal or --max_minutes ended the run, and all is saved. It ends the script as a success."""
+
+
+def shuffled_batches(rows: Sequence[_Part], size: int, seed: int, first_step: int) -> Iterator[list[_Part]]:
+    """The global batches from a step on, out of the endless stream of shuffled epochs."""
+    epoch, skip = divmod(first_step * size, len(rows))
+    orders = (np.random.default_rng([seed, e]).permutation(len(rows)) for e in itertools.count(epoch))
+    stream = itertools.islice(itertools.chain.from_iterable(orders), skip, None)
+    while True:
+        yield [rows[i] for i in itertools.islice(stream, size)]
+
+
+class Progress(contextlib.AbstractContextManager["Progress"]):
+    """A bar on a terminal, and the times that log lines need."""
+
+    def __init__(self, step: int, last: int) -> None:
+        self._step, self._last = step, last
+        self._start = self._lap = (step, time.monotonic())
+        self._bar = tqdm(total=last, initial=step, unit="step", disable=True if dist.get_rank() else None)
+
+    def advance(self) -> int:
+        self._bar.update()
+        self._step += 1
+        return self._step
+
+    def lap(self) -> tuple[int, float, str]:
+        """The steps and seconds since the last call, and the time left."""
+        (step, then), now = self._lap, time.monotonic()
+        self._lap = (self._step, now)
+        left = (now - self._start[1]) / (self._step - self._start[0]) * (self._last - self._step)
+        return self._step - step, now - then, f"  left {tqdm.format_interval(left)}"
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+
+_HEADINGS = {"tokens_per_s": "tokens/s", "gen_accuracy": "accuracy", "disc_constant_loss": "constant"}
+
+
+class Run:
+    """A training run's folder, and its protocol. Every rank calls the methods, and rank 0 does the writing.
+
+        run = Run.open(job, "my_task", data=fingerprint(...), global_batch=32)
+        for step in run.steps(job, model, optimizer, last, contents):
+            ...  # one update
+            run.record(metrics, lr, norm, tokens)
+        run.export()
+        run.finish()
+
+    Making one takes the lock, and finds the checkpoint to go on from, whose `settings` must be the ones given.
+    """
+
+    @users_files()
+    def __init__(self, folder: Path, settings: dict[str, Any], args: TrainingSettings) -> None:
+        settings = {key: os.path.normpath(x) if isinstance(x, str) else x for key, x in settings.items()}  # "a/" is "a"
+        self.folder, self.settings, self._args = folder, settings, args
+        self._writer = dist.get_rank() == 0
+        self._columns: list[str] = []
+        found: list[Any] = [None, None]
+        if self._writer:
+            self._lock = lock_folder(folder)
+            mark = folder / "FINISHED"
+            found = [newest_checkpoint(folder), mark.read_text().strip() if mark.exists() else None]
+        dist.broadcast_object_list(found, device=torch.device("cpu"))
+        file, finished_at = found
+        if finished_at and not file:
+            raise UserError(f"{folder} holds a finished run without its checkpoints; choose another --output_dir")
+        self.state = read_checkpoint(file, verify=False) if file else {}  # until resume() has used it
+        self.saved_step: int = self.state.get("step", 0)
+        self.finished = finished_at == str(self.saved_step)
+        if self.state:
+            self.settings = settings | self.state["settings"]
+            if not args.global_batch_size:  # the saved one wins over one that follows from the number of processes
+                settings.pop("global_batch_size", None)
+            self._require(settings, self.settings)
+
+    def _require(self, given: dict[str, Any], saved: dict[str, Any]) -> None:
+        differing = [key for key in given if saved[key] != given[key]]
+        if differing := ["script"] if "script" in differing else differing:
+            then = ", ".join(f"{key} = {saved[key]}" for key in differing)
+            now = ", ".join(str(given[key]) for key in differing)
+            raise UserError(
+                f"{self.folder} holds a run with {then}, and this command has {now}."
+                " Repeat the command that started it, or choose another --output_dir"
+            )
+
+    @classmethod
+    def open(cls, job: Job[Any], script: str, data: str, global_batch: int, cpu_bfloat16: bool = False) -> "Run":
+        """The run in --output_dir, new or to resume. `data` is a fingerprint, and `global_batch` the default."""
+        recipe = recipe_of(job.args)
+        facts = {"script": script, "data": data}
+        run = cls(job.args.output_dir, facts | recipe | {"global_batch_size": job.global_batch(global_batch)}, job.args)
+        if run.state:
+            saved = run.state["settings"]
+            defaults = plain_values({f.name: f.default for f in fields(job.args)})
+            run._require({key: recipe[key] for key in recipe if key not in saved}, defaults)  # flags newer than the run
+            if unknown := saved.keys() - defaults.keys() - facts.keys():
+                raise UserError(
+                    f"{run.folder} holds a run with {min(unknown)} = {saved[min(unknown)]}, which this script doesn't "
+                    "have. Go on with the code that started it, or choose another --output_dir"
+                )
+            configs_in(run.state, run.folder)
+        elif (run.folder / "model" / "config.json").exists():
+            raise UserError(f"{run.folder / 'model'} holds a model from another run; choose another --output_dir")
+        job.choose_dtype(run.state, cpu_bfloat16)
+        return run
+
+    def steps(
+        self,
+        job: Job[Any],
+        model: nn.Module,
+        optimizer: Optimizer,
+        last: int,
+        contents: dict[str, Any],
+        columns: Sequence[str] = ("loss", "lr", "grad_norm"),
+    ) -> Iterator[int]:
+        """The steps that are left, counted from 0, each with its dropout seeded. Between them it saves, and may stop.
+
+        `contents` come from checkpoint_contents, and `columns` name up to six metrics for the screen.
+        """
+        self._job, self._model, self._optimizer, self._last = job, model, optimizer, last
+        self._contents: dict[str, Any] = contents | {
+            "device": job.device.type,
+            "dtype": str(job.dtype).removeprefix("torch."),
+        }
+        self._columns, self._lines = [*columns[:6], "tokens_per_s"], 0
+        self._began = time.monotonic() - self.state.get("elapsed", 0.0)
+        self._tokens = self._logged_tokens = self.state.get("tokens", 0)
+        self._sums: Any = 0
+        self._flops: Any = 0
+        self._step = self.resume(model, optimizer)
+        self._write_settings()
+        with job.catching_signals(), Progress(self._step, last) as self._progress:
+            while True:
+                if job.should_stop():
+                    self.stop()
+                if self._step % self._args.save_interval == 0 or self._step == last:
+                    self._save_step()
+                if (step := self._step) == last:
+                    return
+                job.seed_dropout(step)
+                yield step
+                if self._step == step:
+                    raise RuntimeError("each step of the loop must end with run.record(...)")
+
+    def record(
+        self, metrics: dict[str, Tensor], lr: float, norm: Tensor, tokens: Tensor | int, flops: Tensor | float = 0
+    ) -> dict[str, float] | None:
+        """End a step, with this rank's `mean_over` pairs and all ranks' tokens and FLOPs. Returns the line, if logged.
+
+        Only then does it wait for the device.
+        """
+        self._sums = self._sums + torch.stack(list(metrics.values())).double().where(norm.isfinite(), 0)
+        self._tokens = self._tokens + tokens
+        self._flops = self._flops + flops
+        self._step = self._progress.advance()
+        if self._step % self._args.log_interval and self._step not in (1, self._last):
+            return None
+        wait_for_ranks()  # which times out, where a replay that waits for a lost rank would not
+        self._optimizer.check(self._step, self._last)
+        line = self._job.means(dict(zip(metrics, self._sums, strict=True))) | {"lr": lr, "grad_norm": float(norm)}
+        _, seconds, left = self._progress.lap()
+        seen = int(self._tokens)
+        line["tokens_per_s"] = (seen - self._logged_tokens) / seconds
+        line |= self._job.speed(float(self._flops), seconds) if self._flops else {}
+        line |= {"tokens": seen, "elapsed": round(time.monotonic() - self._began, 3)}
+        self.log(self._step, "train", line, left)
+        self._sums, self._flops, self._logged_tokens = 0, 0, seen
+        return line
+
+    def stop(self) -> NoReturn:
+        """Save and end the script. All ranks must call it, as they do when job.should_stop() says so."""
+        self._save_step()
+        say(f"stopped at step {self._step} of {self._last}; run the same command to go on")
+        raise Stopped
+
+    def _info(self) -> dict[str, Any]:
+        return {"settings": self.settings} | self._contents["info"] | {"steps": self._step, "tokens": int(self._tokens)}
+
+    def _save_step(self) -> None:
+        if self._step == self.saved_step:
+            return
+        self._optimizer.check(self._step, self._last)
+        contents: dict[str, Any] = self._contents | {"info": self._info(), "tokens": int(self._tokens)}
+        contents["elapsed"] = time.monotonic() - self._began
+        if self._writer and any(isinstance(module, Encoder) for module in self._model.modules()):
+            weights = self._model.state_dict()
+            contents["probes"] = {
+                part: _probe(_config_from(values, part), _weights_of(part, weights))
+                for part, values in contents["configs"].items()
+            }
+        self.save(self._step, self._model, self._optimizer, **contents)
+
+    def export(self) -> None:
+        """After the steps, write a model of one network to the run's folder `model`."""
+        if self._writer:
+            [values] = self._contents["configs"].values()
+            config, tokenizer = (
+                _config_from(values, self.folder),
+                parse_tokenizer(self._contents["tokenizer"], self.folder),
+            )
+            save_model(self.folder / "model", SavedModel(config, self._model.state_dict(), tokenizer, self._info()))
+        wait_for_ranks()  # they may read it next
+
+    def _write_settings(self) -> None:
+        if not self._writer:
+            return
+        commit = None
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            commit = subprocess.check_output(
+                command, cwd=Path(__file__).parent, stderr=subprocess.DEVNULL, text=True
+            ).strip()
+        settings = vars(self._args) | {"global_batch_size": self.settings.get("global_batch_size")}
+        versions = {"python": sys.version.split()[0]} | {x.__name__: x.__version__ for x in (torch, np, tokenizers)}
+        facts = {
+            "command": shlex.join(sys.argv),
+            "job": self._job.describe(),
+            "versions": versions,
+            "git_commit": commit,
+        }
+        write_json(self.folder / "settings.json", plain_values(facts | {"settings": settings}))
+
+    @users_files()
+    def resume(self, model: nn.Module, optimizer: Optimizer) -> int:
+        """Restore the checkpoint, if any, forget the log lines that will be written again, and return the step."""
+        if state := self.state:
+            if differing := state["model"].keys() ^ model.state_dict().keys():
+                raise UserError(
+                    f"of the run in {self.folder} and this code, only one has the weight {min(differing)}; "
+                    "go on with the code that started it, or choose another --output_dir"
+                )
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state)
+            self.state = {}
+            say(f"resuming from step {self.saved_step}")
+        if self._writer:
+            (self.folder / "FINISHED").unlink(missing_ok=True)
+            for file in list_checkpoints(self.folder):
+                if _step_of(file) > self.saved_step:
+                    say(f"set aside as {file.rename(f'{file}.{time.time_ns()}.damaged')}")
+            for partial in self.folder.glob(".*.partial"):
+                partial.unlink()
+            kept = [x for x in _read_log(self.folder) if x["step"] + (x["split"] == "valid") <= self.saved_step]
+            write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
+            if self._args.tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
+
+                self._board = SummaryWriter(self.folder / "tensorboard", purge_step=self.saved_step + 1)
+        return self.saved_step
+
+    @users_files()
+    def log(self, step: int, split: str, metrics: dict[str, float], remark: str = "") -> None:
+        if not self._writer:
+            return
+        record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with open(self.folder / "metrics.jsonl", "a") as file:
+            file.write(json.dumps({"step": step, "split": split, **record}) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        if self._args.tensorboard:
+            for name, value in metrics.items():
+                self._board.add_scalar(f"{split}/{name}", value, step)
+            self._board.flush()
+        if not metrics.keys() & self._columns:
+            pairs = "  ".join(f"{name}={x:.5g}" for name, x in metrics.items())
+            return say(
+                textwrap.fill(f"step {step} {split}  {pairs}{remark}", 100, subsequent_indent="  ").replace("=", " ")
+            )
+        if self._lines % 25 == 0:
+            say("    step split" + "".join(f"{_HEADINGS.get(name, name)[:9]:>10}" for name in self._columns))
+        cells = "".join(f"{_cell(metrics[name]) if name in metrics else '':>10}" for name in self._columns)
+        say(f"{step:8} {split:5}{cells}{remark}".rstrip())
+        self._lines += 1
+
+    @users_files()
+    def save(self, step: int, model: nn.Module, optimizer: Optimizer, **contents: Any) -> None:
+        """Write a checkpoint, and only then prune. `contents` are its configs, tokenizer and info."""
+        if not torch.stack([p.isfinite().all() for p in model.parameters()]).all():
+            raise UserError(f"the weights are not finite at step {step}, so they are not saved; lower --lr")
+        if self._writer:
+            state = {"format_version": FORMAT_VERSION, "step": step, "settings": self.settings, **contents}
+            with atomic_write(self.folder / f"checkpoint-{step:07d}.pt") as file:
+                torch.save(state | {"model": dict(model.state_dict())} | optimizer.state_dict(), file)
+            for old in list_checkpoints(self.folder)[: -self._args.max_saved_ckpt]:
+                old.unlink()
+        wait_for_ranks()  # a rank that left early could get the writer killed
+        self.saved_step = step
+
+    def finish(self) -> None:
+        if self._writer:
+            write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
+
+
+def _cell(x: float) -> str:
+    return f"{x:.4f}" if 0.01 <= abs(x) < 1000 else f"{x:.0f}" if 1000 <= abs(x) < 1e9 else f"{x:.2e}"
+
+
+# ---- Errors ----------------------------------------------------------------------------------------------------------
+
+
 @contextlib.contextmanager
 def memory_advice(flag: str, rows: int) -> Iterator[None]:
     """Turn running out of memory into a message that names the value to try."""
@@ -2103,6 +2743,8 @@ def clean_exit() -> Iterator[None]:
         if not tokenizers.__version__.startswith("0."):  # 1.0 has no trainers, and encodes through another class
             raise UserError(f"tokenizers {tokenizers.__version__} is not supported; run: pip install 'tokenizers<1'")
         yield
+    except Stopped:
+        pass
     except KeyboardInterrupt:
         sys.exit(130)
     except (UserError, OSError, RuntimeError) as error:
@@ -2113,16 +2755,37 @@ def clean_exit() -> Iterator[None]:
                 f"another rank failed, or was silent past --timeout ({message}). Run the command again to resume; "
                 "if the ranks never connected, check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with NCCL_DEBUG=INFO"
             )
-        elif isinstance(error, OSError):
-            message = f"{error.filename or 'a file'}: {error.strerror or error}; check the path, rights and free space"
+        elif isinstance(error, OSError) and _CHECK_THE_PATH in getattr(error, "__notes__", []):
+            message = f"{error.filename or 'a file'}: {error.strerror or error}; {_CHECK_THE_PATH}"
         elif isinstance(error, torch.OutOfMemoryError):
             message = f"the model does not fit the GPU; free the GPU, or choose a smaller model ({message})"
         elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             message = f"torch.compile failed; pass --no_compile to run without it ({message})"
-        elif isinstance(error, RuntimeError):
+        elif not isinstance(error, UserError):
             raise
         if lost_rank or os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # let the first rank or the cause speak: torchrun then ends this process before it repeats
         sys.exit(f"error: {message}")
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+# ---- For programs that keep their settings in a namespace ------------------------------------------------------------
+
+
+def as_namespace(settings: Any) -> argparse.Namespace:
+    """A copy that can be changed. Whatever takes settings as `args` takes this too."""
+    return argparse.Namespace(**{name: list(x) if isinstance(x, tuple) else x for name, x in vars(settings).items()})
+
+
+def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) -> None:
+    defaults = {f.name: f.default for f in fields(TrainingSettings) if f.name != "output_dir"}
+    _add_flags(parser, TrainingSettings, [name for name in defaults if name != "kernels"])
+    parser.set_defaults(**defaults | {"wd": weight_decay, "save_interval": save_interval})
+
+
+def read_training_flags(parser: Parser, argv: list[str] | None) -> argparse.Namespace:
+    args: Any = parser.read(argv)
+    args.adam_betas = list(_flat(args.adam_betas))
+    TrainingSettings.__post_init__(args)
+    return args

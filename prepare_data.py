@@ -25,11 +25,13 @@ import re
 import shutil
 import string
 import tarfile
+import tempfile
 import unicodedata
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -45,19 +47,23 @@ from model import (
     SHARE_BELOW_ONE,
     UNSPACED,
     WHOLE,
-    Parser,
     SpecialIds,
     UserError,
+    as_namespace,
     clean_exit,
     fingerprint,
+    flag,
     load_tokenizer,
     lock_folder,
     number,
     parse_tokenizer,
+    read_flags,
     read_json,
+    recipe_of,
     say,
     special_ids,
     special_tokens,
+    users_files,
     vocab_size,
     write_json,
     write_text,
@@ -72,32 +78,48 @@ _DOCUMENT_TOKENS = 2**18  # a longer document counts as several, so that holding
 _SHARD_TOKENS = 2**26
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is a flag. Those that aren't marked free decide the shards, and are kept in their manifest."""
+
+    input: tuple[str, ...] = flag(
+        MISSING, "files, folders or globs, also joined by commas", free=True, metavar="PATH", group="the text"
+    )
+    valid_input: tuple[str, ...] | None = flag(
+        None, "held-out text, in place of --valid_fraction", free=True, metavar="PATH"
+    )
+    valid_fraction: float = flag(0.005, "share of documents to hold out", SHARE_BELOW_ONE)
+    text_field: str = flag("text", "the field of a JSON record that holds its text")
+    encoding: str | None = flag(None, "for files that are neither UTF-8 nor marked by a byte-order mark")
+
+    tokenizer: str | None = flag(
+        None, "a tokenizer.json, vocab.txt, model folder or hub name", free=True, group="the vocabulary"
+    )
+    vocab_size: int | None = flag(None, "train WordPiece to this size (default: 30522)", number(int, "[16, inf)"))
+    no_lower_case: bool = flag(False, "keep case, in a trained vocabulary or with a vocab.txt")
+
+    output: Path = flag(MISSING, "the folder for the shards", free=True, metavar="DIR", group="the shards")
+    max_seq_length: int = flag(128, "tokens per row", number(int, "[5, inf)"), also="--max_seq_len")
+    short_seq_prob: float = flag(0.05, "share of rows that aim at a random shorter length", SHARE)
+    whole_words: bool = flag(False, "also store where words start, which --whole_word_mask needs")
+    seed: int = flag(0, "decides the held-out documents and the rows' cuts", WHOLE)
+    num_process: int | None = flag(None, "cores to use (default: all)", COUNT, free=True, metavar="COUNT")
+    overwrite: bool = flag(False, "replace other shards in the output folder", free=True)
+
+    def __post_init__(self) -> None:
+        if self.tokenizer and self.vocab_size:
+            raise UserError("--tokenizer takes a vocabulary and --vocab_size trains one; give only one of them")
+        try:
+            "".encode(self.encoding or "utf-8").decode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(
+                f"--encoding {self.encoding} is unknown; use a Python codec's name, such as cp1252"
+            ) from None
+
+
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = Parser(__doc__)
-    flag = parser.flag
-    flag("--input", str, None, "files, folders or globs, also joined by commas", nargs="+", required=True)
-    flag("--valid_input", str, None, "held-out text, in place of --valid_fraction", nargs="+")
-    flag("--output", Path, None, "the folder for the shards", required=True)
-    flag("--tokenizer", str, None, "a tokenizer.json, a vocab.txt, a model folder or a hub name")
-    flag("--vocab_size", number(int, "[16, inf)"), None, "train a WordPiece vocabulary of this size (default: 30522)")
-    flag("--max_seq_length --max_seq_len", number(int, "[5, inf)"), 128, "tokens per row")
-    flag("--short_seq_prob", SHARE, 0.05, "share of rows that aim at a random shorter length")
-    flag("--valid_fraction", SHARE_BELOW_ONE, 0.005, "share of documents to hold out")
-    flag("--num_process", COUNT, None, "cores to use (default: all); the shards don't depend on it")
-    flag("--seed", WHOLE, 0, "decides the held-out documents and the rows' cuts")
-    flag("--text_field", str, "text", "the field of a JSON record that holds its text")
-    flag("--encoding", str, None, "for files that are neither UTF-8 nor marked by a byte-order mark")
-    flag("--no_lower_case", bool, False, "keep case, in a trained vocabulary or with a vocab.txt")
-    flag("--whole_words", bool, False, "also store where words start, which --whole_word_mask needs")
-    flag("--overwrite", bool, False, "replace other shards in the output folder")
-    args = parser.read(argv)
-    if args.tokenizer and args.vocab_size:
-        parser.error("--tokenizer takes a vocabulary and --vocab_size trains one; give only one of them")
-    try:
-        "".encode(args.encoding or "utf-8").decode(args.encoding or "utf-8")
-    except LookupError:
-        parser.error(f"--encoding {args.encoding} is unknown; use a Python codec's name, such as cp1252 or shift_jis")
-    return args
+    """For programs that change their settings as they go."""
+    return as_namespace(Settings(**read_flags(Settings, __doc__, argv)))
 
 
 # ---- Files to lines --------------------------------------------------------------------------------------------------
@@ -107,13 +129,7 @@ _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     rb"BZh\d(1AY|\x17rE)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
-_REFUSED = {
-    b"PAR1": "Parquet",
-    b"PK\x03\x04": "zip",
-    b"\x28\xb5\x2f\xfd": "Zstandard",
-    b"%PDF-": "PDF",
-    b"ARROW1": "Arrow",
-}
+_REFUSED = {".parquet": "Parquet", ".arrow": "Arrow", ".zst": "Zstandard", ".zip": "zip", ".pdf": "PDF"}
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _JSON_START = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*"[^"]*"\s*:)')
@@ -122,7 +138,8 @@ _UNDECODABLE = "\udcff"  # stands in for bad bytes, so that the error can name t
 codecs.register_error("nanoelectra", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
 
 
-def find_files(paths: list[str], output: Path) -> list[Path]:
+@users_files()
+def find_files(paths: Sequence[str], output: Path) -> list[Path]:
     """Expand folders, globs and comma lists, in an order that no locale changes. A name that exists is literal."""
     files: dict[Path, Path] = {}
     for name in (part for path in paths for part in ([path] if os.path.exists(path) else path.split(",")) if part):
@@ -152,65 +169,67 @@ def _walk(path: Path, output: Path) -> Iterator[Path]:
                 yield from _walk(child, output)
 
 
-class _Replay(io.RawIOBase):
-    """A stream whose first bytes are read ahead, to tell its format."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.head = self._unread = stream.read(2**16)
-        self._stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data, self._unread = self._unread[: len(buffer)] or self._stream.read(len(buffer)), self._unread[len(buffer) :]
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def read_lines(files: list[Path], args: argparse.Namespace, title: str) -> Iterator[str | None]:
+def read_lines(files: list[Path], args: Settings, title: str) -> Iterator[str | None]:
     """Every line of text in the files, with None wherever a document ends."""
     sizes = [file.stat().st_size for file in files]
     with tqdm(desc=title, total=sum(sizes), unit="B", unit_scale=True, disable=None) as bar:
         for file, end, size in zip(files, itertools.accumulate(sizes), sizes, strict=True):
-            with open(file, "rb") as stream:
+            with users_files(), open(file, "rb") as stream:
                 for count, line in enumerate(_unpack(stream, str(file), args, 0)):
-                    if count % 256 == 0:
+                    if count % 256 == 0 and not stream.closed:
                         bar.update(end - size + stream.tell() - bar.n)
                     yield line
             bar.update(end - bar.n)
 
 
-def _unpack(source: IO[bytes], name: str, args: argparse.Namespace, depth: int) -> Iterator[str | None]:
-    """Formats are told by content, so names and letter case don't matter."""
+def _unpack(source: Any, name: str, args: Settings, depth: int) -> Iterator[str | None]:
+    """Compression and tar are told by their signatures, so that names and letter case don't matter."""
     if depth > _MAX_NESTING:
         raise UserError(f"{name} is packed more than {_MAX_NESTING} levels deep; unpack it first")
-    replay = _Replay(source)
-    head, stream = replay.head, io.BufferedReader(replay, 2**16)
-    opener = next((opener for magic, opener in _COMPRESSED.items() if re.match(magic, head)), None)
-    if kind := next((kind for magic, kind in _REFUSED.items() if head.startswith(magic)), None):
+    if kind := _REFUSED.get(Path(name).suffix.lower()):
         raise UserError(f"{name} is a {kind} file; convert it to text or JSON Lines (plain, gzip, bzip2, xz or tar)")
     try:
-        if opener:
+        stream = io.BufferedReader(source, 2**16)
+        head = stream.peek()
+        if opener := next((opener for magic, opener in _COMPRESSED.items() if re.match(magic, head)), None):
             yield from _unpack(opener(stream), name, args, depth + 1)
         elif head[257:263] in (b"ustar\0", b"ustar "):
             yield from _unpack_tar(stream, name, args, depth + 1)
         else:
-            text = io.TextIOWrapper(stream, _choose_encoding(head, name, args.encoding), errors="nanoelectra")
-            yield from _read_text(text, name, args)
+            with _decoded(stream, name, args.encoding) as text:
+                yield from _read_text(text, name, args)
             yield None
     except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
         raise UserError(f"{name} is cut short or damaged ({error}); fetch it again, or check --encoding") from None
 
 
-def _choose_encoding(head: bytes, name: str, given: str | None) -> str:
-    """A byte-order mark decides, and so does evident UTF-8, since one corpus may mix encodings."""
+def _decoded(stream: Any, name: str, given: str | None) -> IO[str]:
+    """A byte-order mark decides. Else a file is in the first of UTF-8 and --encoding that fits all of it.
+
+    An encoding with characters of several bytes is tried first, since its text can pass for UTF-8.
+    """
+    head = stream.peek()[:1024]
     encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), None)
-    evident = not head.isascii() and _UNDECODABLE not in codecs.utf_8_decode(head, "nanoelectra", len(head) < 2**16)[0]
-    encoding = encoding or (given if given and not evident else "utf-8")
-    if "\0" in head[:1024].decode(encoding, "ignore"):
-        raise _not_text(name, 1, encoding)
-    return encoding
+    if given and not encoding:
+        copy = tempfile.SpooledTemporaryFile(2**24)  # noqa: SIM115  # an archive's member can be read only once
+        shutil.copyfileobj(stream, copy)
+        order = (given, "utf-8") if len("中".encode(given, "ignore")) > 1 else ("utf-8", given)
+        stream, encoding = copy, next((code for code in order if _fits(copy, code)), given)
+        if encoding != "utf-8" and _fits(copy, "utf-8") and not _fits(copy, "ascii"):
+            say(f"warning: {name} is read as {given}, but could also be UTF-8; if it is, prepare it without --encoding")
+        stream.seek(0)
+    if "\0" in head.decode(encoding or "utf-8", "ignore"):
+        raise _not_text(name, 1, encoding or "utf-8")
+    return io.TextIOWrapper(stream, encoding or "utf-8", errors="nanoelectra")
+
+
+def _fits(file: Any, encoding: str) -> bool:
+    file.seek(0)
+    try:
+        deque(codecs.iterdecode(iter(lambda: file.read(2**20), b""), encoding), 0)
+    except UnicodeError:
+        return False
+    return True
 
 
 def _not_text(name: str, line: int, encoding: str) -> UserError:
@@ -220,8 +239,9 @@ def _not_text(name: str, line: int, encoding: str) -> UserError:
     )
 
 
-def _unpack_tar(stream: IO[bytes], name: str, args: argparse.Namespace, depth: int) -> Iterator[str | None]:
+def _unpack_tar(stream: IO[bytes], name: str, args: Settings, depth: int) -> Iterator[str | None]:
     with tarfile.open(fileobj=stream, mode="r|") as archive:
+        archive.fileobj.seekable = lambda: False  # type: ignore[attr-defined]  # which its members ask, and it lacks
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # or the archive remembers millions of them
             if member.isfile() and not Path(member.name).name.startswith("."):
@@ -234,7 +254,7 @@ def _unpack_tar(stream: IO[bytes], name: str, args: argparse.Namespace, depth: i
             raise tarfile.ReadError("the archive has no proper end")
 
 
-def _read_text(text: IO[str], name: str, args: argparse.Namespace) -> Iterator[str | None]:
+def _read_text(text: IO[str], name: str, args: Settings) -> Iterator[str | None]:
     lines = _numbered_lines(text, name)
     place, first = next(((place, line) for place, line in lines if line.strip()), (0, ""))
     lines = itertools.chain([(place, first)], lines)
@@ -536,9 +556,12 @@ class _ShardWriter:
             self._files = {kind: open(f"{self._stem}-{len(self.shards):05d}{kind}", "w+b") for kind in self._kinds}  # noqa: SIM115
             self._write_headers()
         padding = self._length - len(row.ids)
-        self._files[".npy"].write(np.array(row.ids + [self._pad] * padding, self._kinds[".npy"][0]).tobytes())
-        if ".words.npy" in self._files:
-            self._files[".words.npy"].write(np.packbits(row.starts + [True] * padding).tobytes())
+        try:
+            self._files[".npy"].write(np.array(row.ids + [self._pad] * padding, self._kinds[".npy"][0]).tobytes())
+            if ".words.npy" in self._files:
+                self._files[".words.npy"].write(np.packbits(row.starts + [True] * padding).tobytes())
+        except OSError as error:
+            raise UserError(f"could not write {self._files['.npy'].name} ({error}); make room, and run again") from None
         self._rows += 1
         if self._rows * self._length >= _SHARD_TOKENS:
             self.close()
@@ -557,6 +580,7 @@ class _ShardWriter:
             self._files, self._rows = {}, 0
 
 
+@users_files()
 def _seal(file: Any) -> dict[str, Any]:
     """Sync and close a shard's file. Training checks its size and its two ends; the full hash is for copies."""
     with file:
@@ -578,9 +602,7 @@ def _bounded(lines: Iterable[_Line | None]) -> Iterator[_Line | None]:
             size = 0
 
 
-def write_shards(
-    folder: Path, files: dict[str, list[Path]], tokenizer: Tokenizer, args: argparse.Namespace
-) -> dict[str, Any]:
+def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenizer, args: Settings) -> dict[str, Any]:
     """Write the tokenizer and both splits into `folder`, and return the manifest."""
     special, length = special_ids(tokenizer), args.max_seq_length
     dtype = np.dtype("<u2" if vocab_size(tokenizer) <= 2**16 else "<u4")
@@ -654,7 +676,7 @@ def _holds(folder: Path, settings: dict[str, Any]) -> bool:
     return all(sizes.get(entry["file"]) == entry["bytes"] for entry in entries)
 
 
-def _input_files(args: argparse.Namespace) -> dict[str, list[Path]]:
+def _input_files(args: Settings) -> dict[str, list[Path]]:
     """The files of each split. One that both flags name is held out."""
     train, valid = find_files(args.input, args.output), find_files(args.valid_input or [], args.output)
     held_out = {file.resolve() for file in valid}
@@ -666,21 +688,21 @@ def _input_files(args: argparse.Namespace) -> dict[str, list[Path]]:
     return {"train": train, "valid": valid}
 
 
-def _settings(args: argparse.Namespace, files: dict[str, list[Path]], tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _settings(args: Settings, files: dict[str, list[Path]], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """All that decides the shards, so that a repeated command can tell that its work is done."""
-    ignored = ("input", "valid_input", "output", "tokenizer", "num_process", "overwrite")
-    settings = {name: value for name, value in vars(args).items() if name not in ignored}
+    settings = recipe_of(args)
     stamps = [[(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in group] for group in files.values()]
     settings["input"] = fingerprint([ascii(stamps).encode(), tokenizer.to_str().encode() if tokenizer else b""])
     return settings
 
 
-def _new_tokenizer(files: list[Path], args: argparse.Namespace) -> Tokenizer:
+def _new_tokenizer(files: list[Path], args: Settings) -> Tokenizer:
     sample = sample_lines(read_lines(files, args, "sampling"))
     say(f"training the vocabulary on {sum(map(len, sample)):,} characters")
     return train_tokenizer(sample, args.vocab_size or 30522, not args.no_lower_case)
 
 
+@users_files()
 def _move_in(staging: Path, output: Path) -> None:
     """Old shards go only once the new are complete. The manifest goes first and arrives last."""
     for file in _shard_files(output):
@@ -692,7 +714,7 @@ def _move_in(staging: Path, output: Path) -> None:
 
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
+    args = Settings(**read_flags(Settings, __doc__, argv))
     if args.num_process:
         os.environ["RAYON_NUM_THREADS"] = str(args.num_process)
     files = _input_files(args)

@@ -13,15 +13,15 @@ import json
 import math
 import mmap
 import resource
+import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, fields, replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -37,18 +37,21 @@ from model import (
     Generator,
     Job,
     Optimizer,
-    Parser,
-    Progress,
     Run,
     SavedModel,
     SpecialIds,
+    Stopped,
+    TrainingSettings,
     UserError,
-    add_training_flags,
+    as_namespace,
     check_format,
+    checkpoint_contents,
     clean_exit,
     compare_heads,
     compare_masking,
+    configs_in,
     fingerprint,
+    flag,
     fused_loss_and_sample,
     fused_mask_tokens,
     learning_rate,
@@ -56,63 +59,72 @@ from model import (
     load_model,
     loss_and_sample,
     mask_tokens,
+    mean_over,
     memory_advice,
     newest_checkpoint,
     number,
     parse_tokenizer,
     read_checkpoint,
+    read_flags,
     read_json,
-    read_training_flags,
+    recipe_of,
     say,
+    users_files,
     vocab_size,
     with_dropout,
+    with_overrides,
 )
 
 _EVAL_TOKENS = 2**20  # an evaluation reads a fixed sample of at most this many held-out positions
 _AUC_BINS = 4096
 
-# The flags that decide what a run computes. A resumed run must repeat them, and may change any other.
-_RECIPE = """model_name objective optimizer num_train_steps warmup_steps lr wd adam_betas adam_epsilon max_grad_norm
-    mask_prob replace_prob whole_word_mask gen_weight disc_weight temperature disallow_correct seed config_overrides
-    generator_units_scale generator_layers_scale hidden_dropout_prob attention_dropout_prob init_discriminator
-    init_generator""".split()  # noqa: SIM905
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(TrainingSettings):
+    """Each field is a flag. A resumed run must repeat all that aren't marked free."""
+
+    data: tuple[str, ...] = flag(MISSING, "folders from prepare_data.py", free=True, metavar="SHARDS", group="the data")
+    max_seq_length: int | None = flag(None, "only checked against the shards", COUNT, free=True, also="--max_seq_len")
+
+    model_name: str = flag("small", "the preset of shape and schedule", list(PRESETS), group="the networks")
+    config_overrides: str | None = flag(None, "changes to the shape, as hidden_size=512,num_hidden_layers=4")
+    generator_units_scale: float = flag(None, "its width over the discriminator's (default: the preset's)", POSITIVE)
+    generator_layers_scale: float = flag(1.0, "its depth over the discriminator's", POSITIVE)
+    init_discriminator: str | None = flag(None, "start from this folder, run, checkpoint or hub name", metavar="MODEL")
+    init_generator: str | None = flag(None, "the same, for the generator", metavar="MODEL")
+
+    objective: Literal["electra", "mlm"] = flag("electra", "mlm trains one full-size generator", group="the loss")
+    mask_prob: float = flag(None, "share of tokens chosen (default: the preset's)", number(float, "(0, 1)"))
+    replace_prob: float = flag(0.85, "share of the chosen tokens that become [MASK]", SHARE)
+    whole_word_mask: bool = flag(False, "choose whole words; needs shards made with --whole_words")
+    gen_weight: float = flag(1.0, "weight of the generator's loss", NON_NEGATIVE)
+    disc_weight: float = flag(50.0, "weight of the discriminator's loss", NON_NEGATIVE)
+    temperature: float = flag(1.0, "of the generator's samples", POSITIVE)
+    disallow_correct: bool = flag(False, "never sample the original token")
+
+    optimizer: Literal["adamw", "muon"] = flag("adamw", "muon has a higher default --lr", group="the optimiser")
+    warmup_steps: int = flag(None, "steps of rising rate (default: the preset's)", WHOLE)
+    wd: float = 0.01
+
+    eval_interval: int = flag(1000, "steps between held-out evaluations", COUNT, free=True, group="the run")
+    no_cuda_graph: bool = flag(False, "launch each step from Python, not as a replay", free=True, group="devices")
 
 
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = Parser(__doc__)
-    flag = parser.flag
-    flag("--data", str, None, "one or more folders from prepare_data.py", nargs="+", required=True)
-    flag("--output_dir", Path, None, "the run's folder", required=True)
-    flag("--model_name", list(PRESETS), "small", "the preset: shape, rate, batch, warm-up, steps and mask rate")
-    flag("--objective", ["electra", "mlm"], "electra", "mlm trains one full-size network with the generator's head")
-    flag("--config_overrides", str, None, "changes to the preset's shape, as hidden_size=512,num_hidden_layers=4")
-    flag("--generator_units_scale", POSITIVE, None, "the generator's width over the discriminator's")
-    flag("--generator_layers_scale", POSITIVE, 1.0, "the generator's depth over the discriminator's")
-    flag("--init_discriminator", str, None, "start from this model folder, run, checkpoint or hub name")
-    flag("--init_generator", str, None, "the same, for the generator")
-    flag("--max_seq_length --max_seq_len", COUNT, None, "only checked: the length is that of the shards")
-    flag("--warmup_steps", WHOLE, None, "steps of rising rate (default: the preset's)")
-    flag("--mask_prob", number(float, "(0, 1)"), None, "share of tokens chosen (default: the preset's)")
-    flag("--replace_prob", SHARE, 0.85, "share of the chosen tokens that become [MASK]")
-    flag("--whole_word_mask", bool, False, "choose whole words; needs shards made with --whole_words")
-    flag("--gen_weight", NON_NEGATIVE, 1.0, "weight of the generator's loss")
-    flag("--disc_weight", NON_NEGATIVE, 50.0, "weight of the discriminator's loss")
-    flag("--temperature", POSITIVE, 1.0, "of the generator's samples")
-    flag("--disallow_correct", bool, False, "never sample the original token")
-    flag("--optimizer", ["adamw", "muon"], "adamw", "adamw is the paper's; muon has a higher default --lr")
-    flag("--eval_interval", COUNT, 1000, "steps between held-out evaluations")
-    flag("--no_cuda_graph", bool, False, "on a GPU, launch each step from Python in place of replaying it")
-    add_training_flags(parser, weight_decay=0.01, save_interval=1000)
-    args = read_training_flags(parser, argv)
-    args.do_train, args.do_eval = args.do_train or not args.do_eval, args.do_eval or not args.do_train
-    args.model_name = args.model_name.removeprefix("google_electra_")
-    preset = PRESETS[args.model_name]
-    args.lr = args.lr or (preset.muon_lr if args.optimizer == "muon" else preset.lr)
-    for name in ("generator_units_scale", "warmup_steps", "num_train_steps", "mask_prob"):
-        if getattr(args, name) is None:
-            setattr(args, name, getattr(preset, name))
+def read_settings(
+    argv: list[str] | None = None, kind: type[Settings] = Settings, doc: str | None = __doc__
+) -> Settings:
+    """The flags, with the preset's values for those that aren't given."""
+    given = read_flags(kind, doc, argv)
+    name = given["model_name"] = given.get("model_name", "small").removeprefix("google_electra_")
+    preset = PRESETS[name]
+    defaults = {
+        key: getattr(preset, key) for key in ("generator_units_scale", "warmup_steps", "num_train_steps", "mask_prob")
+    }
+    defaults["lr"] = preset.muon_lr if given.get("optimizer") == "muon" else preset.lr
+    defaults |= {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
+    args = kind(**defaults | given)
     if args.objective == "mlm" and args.init_discriminator and args.init_generator:
-        parser.error("--objective mlm trains one network; give --init_generator or --init_discriminator, not both")
+        raise UserError("--objective mlm trains one network; give only one of the two --init flags")
     return args
 
 
@@ -154,8 +166,9 @@ class Shards:
         self._shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest[split]]
         self._firsts = np.cumsum([0] + [shard["rows"] for _, shard in self._shards])
         self._map = functools.lru_cache(_most_open_files() // 4)(self._open)  # each map holds its file open
+        self.rows = int(self._firsts[-1])
         manifest = next(iter(manifests.values()))
-        self.rows, self.length, self._dtype = int(self._firsts[-1]), manifest["length"], np.dtype(manifest["dtype"])
+        self.length, self._dtype = manifest["length"], np.dtype(manifest["dtype"])
         self.has_words = all("words" in shard for _, shard in self._shards)
         self.fingerprint = fingerprint(shard["sha256"].encode() for _, shard in self._shards)
         for index in range(len(self._shards)):  # find a bad shard now, not days into the run
@@ -163,6 +176,7 @@ class Shards:
             if words and self.has_words:
                 self._open(index, True)
 
+    @users_files()
     def _open(self, index: int, words: bool) -> mmap.mmap:
         folder, shard = self._shards[index]
         entry = shard["words"] if words else shard
@@ -186,6 +200,7 @@ class Shards:
         """Token ids [rows, length], or with `words` whether each token starts a word."""
         width = -(-self.length // 8) if words else self.length * self._dtype.itemsize
         shards = np.searchsorted(self._firsts, rows, "right") - 1
+        # Slices of the bytes are a third faster than rows of a numpy map.
         offsets = (rows - self._firsts[shards + 1]) * width  # from the file's end, so its header needs no parsing
         parts = []
         for shard, offset in zip(shards.tolist(), offsets.tolist(), strict=True):
@@ -202,7 +217,8 @@ class Shards:
 class Corpus:
     """The folders that --data names, checked against their manifests and each other."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    @users_files()
+    def __init__(self, args: Settings) -> None:
         names = [name for path in args.data for name in ([path] if Path(path).exists() else path.split(","))]
         manifests = {Path(name): _read_manifest(Path(name), args.max_seq_length or 128) for name in names}
         folder, first = next(iter(manifests.items()))
@@ -256,11 +272,15 @@ class Batch(NamedTuple):
     used: Tensor  # [rows, slots]
     uniforms: Tensor  # [rows, slots], which pick the samples
 
+    def totals(self) -> Tensor:
+        """The used slots and the real tokens."""
+        return torch.stack([self.used.sum(), self.real.sum()]).float()
+
     def split(self, rows: int) -> Iterator["Batch"]:
         return map(Batch._make, zip(*(field.split(rows) for field in self), strict=True))
 
 
-def _read_rows(corpus: Corpus, shards: Shards, places: range, size: int, job: Job, seed: int) -> list[Tensor]:
+def _read_rows(corpus: Corpus, shards: Shards, places: range, size: int, job: Job[Settings], seed: int) -> list[Tensor]:
     """The host's part of a batch: ids, noise and, for whole words, where those start."""
     rows = shards.shuffled(places, seed)
     # Each place owns a stretch of one random stream, so its noise doesn't depend on which rank or pass it falls to.
@@ -275,7 +295,9 @@ def _read_rows(corpus: Corpus, shards: Shards, places: range, size: int, job: Jo
     return [job.to_device(array) for array in arrays]
 
 
-def _mask_rows(special: SpecialIds, job: Job, ids: Tensor, noise: Tensor, starts: Tensor | None = None) -> Batch:
+def _mask_rows(
+    special: SpecialIds, job: Job[Settings], ids: Tensor, noise: Tensor, starts: Tensor | None = None
+) -> Batch:
     """The device's part."""
     mask = fused_mask_tokens if job.fused else mask_tokens
     masked_ids, positions, used = mask(ids, noise[:, :2], special, job.args.mask_prob, job.args.replace_prob, starts)
@@ -284,72 +306,91 @@ def _mask_rows(special: SpecialIds, job: Job, ids: Tensor, noise: Tensor, starts
     return Batch(ids, segments, real, masked_ids, positions, used, noise[:, 2, : used.shape[1]].contiguous())
 
 
-def load_batch(corpus: Corpus, shards: Shards, places: range, size: int, job: Job, seed: int) -> Batch:
+def load_batch(corpus: Corpus, shards: Shards, places: range, size: int, job: Job[Settings], seed: int) -> Batch:
     """The rows at these places in the shuffled stream, masked, and filled up to `size` with rows of padding."""
     return _mask_rows(corpus.special, job, *_read_rows(corpus, shards, places, size, job, seed))
 
 
 # ---- The model and its loss ------------------------------------------------------------------------------------------
 
-_SUMS = ("slots", "gen_loss", "gen_correct", "tokens", "disc_loss", "replaced", "called", "called_right")
-
 
 class Electra(nn.Module):
     """Both networks on shared embeddings, or for masked-LM training the generator alone."""
 
-    def __init__(self, configs: dict[str, Config], args: argparse.Namespace) -> None:
+    def __init__(self, configs: dict[str, Config], args: Settings) -> None:
         super().__init__()
-        self.configs, self.config = configs, configs.get("discriminator", configs["generator"])
+        self.configs = configs
+        self.config = configs.get("discriminator", configs["generator"])
         self.gen_weight, self.disc_weight = args.gen_weight, args.disc_weight
         self.temperature, self.disallow_correct = args.temperature, args.disallow_correct
-        self.discriminator = Discriminator(configs["discriminator"]) if "discriminator" in configs else None
+        self.discriminator: Any = Discriminator(configs["discriminator"]) if "discriminator" in configs else None
         shared = self.discriminator.encoder.embeddings if self.discriminator else None
-        self.generator = Generator(configs["generator"], shared)
+        self.generator: Any = Generator(configs["generator"], shared)
+        self.metrics: dict[str, Tensor] = {}  # of the last pass; whatever is put here is logged
 
     def forward(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """This batch's part of the loss, given the `totals` of used slots and real tokens that the loss averages over.
 
-        Also, for the metrics: the _SUMS, and the discriminator's logits and input [rows, length].
+        Also the metrics as `summarise` takes them, and the discriminator's logits and input [rows, length].
         """
-        ids, segments, real, masked_ids, positions, used, uniforms = batch
-        targets = ids.gather(1, positions)
-        logits = self.generator(masked_ids, segments, real, positions)  # [rows, slots, vocab]
-        head = fused_loss_and_sample if self.generator.encoder.fused else loss_and_sample
-        losses, samples, correct = head(logits, targets, uniforms, self.temperature, self.disallow_correct)
-        gen_loss = (losses * used).sum()
-
-        corrupted = ids.scatter(1, positions, samples.where(used, targets))
-        replaced = corrupted != ids
+        slots, tokens = totals + 1e-6
+        self.metrics = {}
+        gen_loss, corrupted = self.generate(batch, slots)
+        loss, calls = self.gen_weight * gen_loss, torch.zeros_like(corrupted)
         if self.discriminator is not None:
-            calls = self.discriminator(corrupted, segments, real)  # [rows, length]
-            disc_loss = (F.binary_cross_entropy_with_logits(calls, replaced.float(), reduction="none") * real).sum()
-        else:
-            calls, disc_loss = torch.zeros_like(ids), torch.zeros_like(gen_loss)
+            disc_loss, calls = self.discriminate(batch, corrupted, tokens)
+            loss = loss + self.disc_weight * disc_loss
+        return loss, _flat_sums(self.metrics, batch), calls.detach(), corrupted
 
-        loss = self.gen_weight * gen_loss / (totals[0] + 1e-6) + self.disc_weight * disc_loss / (totals[1] + 1e-6)
-        called = (calls > 0) & real
-        sums = (used, gen_loss, correct & used, real, disc_loss, replaced, called, called & replaced)
-        return loss, torch.stack([x.detach().sum().float() for x in sums]), calls.detach(), corrupted
+    def generate(self, batch: Batch, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The generator's loss, and the rows with its samples in the masked places."""
+        targets = batch.ids.gather(1, batch.positions)
+        logits = self.generator(batch.masked_ids, batch.segments, batch.real, batch.positions)  # [rows, slots, vocab]
+        head = fused_loss_and_sample if self.generator.encoder.fused else loss_and_sample
+        losses, samples, correct = head(logits, targets, batch.uniforms, self.temperature, self.disallow_correct)
+        self.metrics["gen_loss"] = mean_over(losses, batch.used)
+        self.metrics["gen_accuracy"] = mean_over(correct, batch.used)
+        corrupted = batch.ids.scatter(1, batch.positions, samples.where(batch.used, targets))
+        return (losses * batch.used).sum() / slots, corrupted
+
+    def discriminate(self, batch: Batch, corrupted: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The discriminator's loss and logits."""
+        calls = self.discriminator(corrupted, batch.segments, batch.real)  # [rows, length]
+        return self.judge(calls, corrupted != batch.ids, batch.real) / tokens, calls
+
+    def judge(self, calls: Tensor, replaced: Tensor, counted: Tensor) -> Tensor:
+        """The summed loss of the calls at the positions that count."""
+        losses = F.binary_cross_entropy_with_logits(calls, replaced.float(), reduction="none")
+        self.metrics["disc_loss"] = mean_over(losses, counted)
+        self.metrics["replaced_rate"] = mean_over(replaced, counted)
+        self.metrics["disc_precision"] = mean_over(replaced, (calls > 0) & counted)
+        self.metrics["disc_recall"] = mean_over(calls > 0, replaced & counted)
+        return (losses * counted).sum()
 
 
-def build_model(args: argparse.Namespace, corpus: Corpus) -> tuple[Electra, dict[str, int]]:
+_Kind = Callable[[dict[str, Config], Any], Electra]  # Electra, or a subclass of it
+
+
+def build_model(args: Settings, corpus: Corpus, kind: _Kind = Electra) -> tuple[Electra, dict[str, int]]:
     """Networks of the preset's shape, or the ones that the --init flags name; and the longest rows they will know."""
     starts = _load_starts(args, corpus)
     torch.manual_seed(args.seed)
-    model = Electra(_configs(args, corpus, starts), args)
+    model = kind(_configs(args, corpus, starts), args)
     if starts:
         _fill_from(starts, model)
     lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
     return model, {"trained_length": max(lengths)}
 
 
-def _configs(args: argparse.Namespace, corpus: Corpus, starts: dict[str, SavedModel]) -> dict[str, Config]:
+def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> dict[str, Config]:
     """The shape of each network, the one that will be fine-tuned first."""
     main_part = "generator" if args.objective == "mlm" else "discriminator"
     if main_part in starts and args.config_overrides:
         raise UserError(f"the shape comes from {starts[main_part].source}; drop --config_overrides")
     config = replace(PRESETS[args.model_name].config, vocab_size=vocab_size(corpus.tokenizer))
-    config = starts[main_part].config if main_part in starts else _override(config, args.config_overrides)
+    config = starts[main_part].config if main_part in starts else with_overrides(config, args.config_overrides)
+    if config.type_vocab_size < 2:
+        raise UserError("rows have two segments; use a model with a type_vocab_size of 2 or more")
     configs = {main_part: config}
     if "generator" in starts:
         configs["generator"] = starts["generator"].config
@@ -382,21 +423,7 @@ def _fill_from(starts: dict[str, SavedModel], model: Electra) -> None:
         say(f"{part}: from {saved.source}; new weights: {', '.join(saved.load_into(network)) or 'none'}")
 
 
-def _override(config: Config, text: str | None) -> Config:
-    kinds: dict[str, Any] = {field.name: field.type for field in fields(Config) if field.name != "vocab_size"}
-    changes = {}
-    for item in text.split(",") if text else []:
-        name, _, value = map(str.strip, item.partition("="))
-        try:
-            changes[name] = kinds[name](value)
-        except (KeyError, ValueError):
-            raise UserError(f"--config_overrides has {item!r}; write NAME=NUMBER, with: {', '.join(kinds)}") from None
-    if changes.get("type_vocab_size", 2) < 2:
-        raise UserError("rows have two segments; leave type_vocab_size at 2 or more in --config_overrides")
-    return replace(config, **changes)
-
-
-def _load_starts(args: argparse.Namespace, corpus: Corpus) -> dict[str, SavedModel]:
+def _load_starts(args: Settings, corpus: Corpus) -> dict[str, SavedModel]:
     sources = {"discriminator": args.init_discriminator, "generator": args.init_generator}
     starts = {part: load_model(source, part) for part, source in sources.items() if source}
     for saved in starts.values():
@@ -408,31 +435,21 @@ def _load_starts(args: argparse.Namespace, corpus: Corpus) -> dict[str, SavedMod
     return {"generator": starts.popitem()[1]} if starts and args.objective == "mlm" else starts
 
 
-def _model_for(checkpoint: dict[str, Any], args: argparse.Namespace) -> Electra:
-    return Electra({part: Config(**config) for part, config in checkpoint["configs"].items()}, args)
-
-
 # ---- Metrics ---------------------------------------------------------------------------------------------------------
 
 
-def summarise(sums: Tensor, model: Electra) -> dict[str, float]:
-    """Add up every rank's _SUMS, in place, and return their metrics. What is undefined is NaN."""
-    dist.all_reduce(sums)
-    slots, gen_loss, gen_correct, tokens, disc_loss, replaced, called, called_right = sums.cpu()
-    metrics = {
-        "loss": model.gen_weight * gen_loss / slots,
-        "gen_loss": gen_loss / slots,
-        "gen_accuracy": gen_correct / slots,
-    }
-    if model.discriminator:
-        rate = replaced / tokens
-        metrics["loss"] += model.disc_weight * disc_loss / tokens
-        metrics["disc_loss"] = disc_loss / tokens
-        metrics["disc_constant_loss"] = torch.special.entr(rate) + torch.special.entr(1 - rate)
-        metrics["replaced_rate"] = rate
-        metrics["disc_precision"] = called_right / called.clamp(min=1)
-        metrics["disc_recall"] = called_right / replaced.clamp(min=1)
-    return {name: float(value) for name, value in metrics.items()}
+def _add(sums: dict[str, Tensor], metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: sums[name] + pair if sums else pair.double() for name, pair in metrics.items()}
+
+
+def _with_constant_guess(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Add the loss of always guessing the share of replaced tokens, which is the line for a discriminator to beat."""
+    if "replaced_rate" not in metrics:
+        return metrics
+    replaced, tokens = metrics["replaced_rate"]
+    rate = replaced / tokens.clamp(min=1)
+    entropy = -rate.xlogy(rate) - (1 - rate).xlogy(1 - rate)
+    return metrics | {"disc_constant_loss": torch.stack([entropy * tokens, tokens])}
 
 
 def _show_sample(ids: Tensor, corrupted: Tensor, calls: Tensor, corpus: Corpus) -> None:
@@ -441,7 +458,10 @@ def _show_sample(ids: Tensor, corrupted: Tensor, calls: Tensor, corpus: Corpus) 
         if original not in corpus.special:
             old, new = map(corpus.tokenizer.id_to_token, (original, shown))
             words.append(f"{old if shown == original else f'[{old}>{new}]'}{'*' * (call > 0)}")
-    say(f"sample ([original>replacement], * if called replaced): {' '.join(words[:48])}")
+    legend = "[original>replacement], * if called replaced" if calls.any() else "[original>guess]"
+    say(
+        textwrap.fill(f"sample ({legend}): {' '.join(words[:48])}", 100, subsequent_indent="  ", break_on_hyphens=False)
+    )
 
 
 def _histogram(calls: Tensor, replaced: Tensor, real: Tensor) -> Tensor:
@@ -452,94 +472,29 @@ def _histogram(calls: Tensor, replaced: Tensor, real: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, float] | None:
+def evaluate(model: Electra, corpus: Corpus, job: Job[Settings], micro: int) -> dict[str, float] | None:
     """Held-out metrics, on the same rows and masks every time and for every seed. None if told to stop on the way."""
-    rows = min(corpus.valid.rows, max(1, _EVAL_TOKENS // corpus.length))
-    sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=job.device)
+    rows = range(min(corpus.valid.rows, max(1, _EVAL_TOKENS // corpus.length)))
+    firsts = range(0, max(1, len(rows)), micro * job.world)
+    batches = [load_batch(corpus, corpus.valid, rows[i + job.rank * micro :][:micro], micro, job, 0) for i in firsts]
+    totals = job.add_up(torch.stack([batch.totals() for batch in batches]).sum(0)) / (len(batches) * job.world)
+    sums: dict[str, Tensor] = {}
     histogram = torch.zeros(2, _AUC_BINS, dtype=torch.float64, device=job.device)
-    for first in range(0, rows, micro * job.world):
+    for batch in batches:
         if job.should_stop():
             return None
-        batch = load_batch(corpus, corpus.valid, range(rows)[first + job.rank * micro :][:micro], micro, job, seed=0)
         with job.autocast(), torch.compiler.set_stance("force_eager"):  # too brief to repay a compile of its own
-            _, batch_sums, calls, corrupted = model.eval()(batch, torch.ones(2, device=job.device))
-        sums += batch_sums
+            loss, _, calls, corrupted = model.eval()(batch, totals)
+        sums = _add(sums, {"loss": mean_over(loss)} | model.metrics)
         histogram += _histogram(calls, corrupted != batch.ids, batch.real)
-        if first == 0:
+        if batch is batches[0]:
             _show_sample(batch.ids[0], corrupted[0], calls[0], corpus)
     model.train()
-    metrics = summarise(sums, model)
-    if model.discriminator:
-        dist.all_reduce(histogram)
-        kept, replaced = histogram
+    metrics = job.means(_with_constant_guess({name: job.add_up(pair) for name, pair in sums.items()}))
+    if "replaced_rate" in metrics:
+        kept, replaced = job.add_up(histogram)
         metrics["disc_auc"] = float((replaced * (kept.cumsum(0) - kept / 2)).sum() / (kept.sum() * replaced.sum()))
     return metrics
-
-
-# ---- Training --------------------------------------------------------------------------------------------------------
-
-
-def train_step(
-    ddp: nn.Module, optimizer: Optimizer, batch: Batch, micro: int, lr: float | Tensor, job: Job
-) -> tuple[Tensor, Tensor]:
-    """One update from this rank's share of the global batch. Returns its _SUMS and the gradient's norm."""
-    totals = torch.stack([batch.used.sum(), batch.real.sum()]).float()
-    dist.all_reduce(totals)  # both losses average over the global batch, however it is divided
-    totals /= job.world  # since DDP averages the ranks' gradients
-    sums = torch.zeros(len(_SUMS), device=job.device)
-    for part in job.passes(ddp, batch.split(micro)):
-        with job.autocast():
-            loss, part_sums, _, _ = ddp(part, totals)
-        (loss * optimizer.loss_scale).backward()
-        sums += part_sums
-    norm = optimizer.step(lr)
-    return sums.where(norm.isfinite(), 0), norm
-
-
-def _step_inputs(corpus: Corpus, step: int, lr: float, global_batch: int, micro: int, job: Job) -> list[Tensor]:
-    """The rate, and this rank's share of a step's rows, filled up to whole passes so that shapes never change."""
-    share = math.ceil(global_batch / job.world)
-    places = range(step * global_batch, (step + 1) * global_batch)[job.rank * share :][:share]
-    rows = _read_rows(corpus, corpus.train, places, share + -share % micro, job, job.args.seed)
-    return [torch.full((), lr, dtype=torch.float64, device=job.device).float(), *rows]
-
-
-def training_batch(corpus: Corpus, step: int, global_batch: int, micro: int, job: Job) -> Batch:
-    return _mask_rows(corpus.special, job, *_step_inputs(corpus, step, 0.0, global_batch, micro, job)[1:])
-
-
-@contextmanager
-def _tuned_step(
-    model: Electra, optimizer: Optimizer, corpus: Corpus, global_batch: int, micro: int, job: Job
-) -> Iterator[Callable[..., dict[str, Tensor]]]:
-    """The whole step, as a function of _step_inputs: fused, compiled and replayed as far as the job allows."""
-    args = job.args
-    sample = load_batch(corpus, corpus.train, range(micro), micro, job, args.seed)
-    job.choose_kernels(
-        model,
-        corpus.length,
-        lambda: compare_masking(sample.ids[:8], corpus.special, args.mask_prob, args.replace_prob),
-        lambda: compare_heads(model.config.vocab_size, args.temperature, args.disallow_correct, job.device, job.dtype),
-    )
-    if should_compile(job):
-        job.compile(model)
-
-    def make_step() -> Callable[..., dict[str, Tensor]]:
-        network = job.parallel(model, lambda ddp: ddp(sample, torch.ones(2, device=job.device))[0])
-
-        def step(lr: Tensor, *rows: Tensor) -> dict[str, Tensor]:
-            sums, norm = train_step(network, optimizer, _mask_rows(corpus.special, job, *rows), micro, lr, job)
-            return {"sums": sums, "grad_norm": norm}
-
-        return step
-
-    examples = [_step_inputs(corpus, step, args.lr / 2**step, global_batch, micro, job) for step in (0, 1)]
-    graph = job.has_graphs and not args.no_cuda_graph
-    with (
-        job.replaying(make_step, optimizer, *examples) if graph else nullcontext((make_step(), False)) as (step, graph)
-    ):
-        say(f"{job.describe()}, {'one CUDA graph a step' if graph else 'no CUDA graph'}, {micro} rows a pass")
-        yield step
 
 
 def _flops_per_token(model: Electra, length: int, mask_prob: float) -> float:
@@ -549,65 +504,11 @@ def _flops_per_token(model: Electra, length: int, mask_prob: float) -> float:
     return sum(config.flops(length) for config in model.configs.values()) / length + 6 * heads
 
 
-def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str, Any]) -> None:
-    args, global_batch, last = job.args, run.settings["global_batch_size"], job.args.num_train_steps
-    micro = job.micro_batch(global_batch, model.config, corpus.length)
-    parameters, epochs = sum(p.numel() for p in model.parameters()), last * global_batch / corpus.train.rows
-    say(f"{parameters:,} parameters; {last:,} steps of {global_batch} x {corpus.length} tokens, {epochs:.3g} epochs")
-    if args.warmup_steps >= last:
-        say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
-    optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
-    step = run.resume(model, optimizer)
-
-    with (
-        memory_advice("--batch_size", micro),
-        _tuned_step(model, optimizer, corpus, global_batch, micro, job) as take_step,
-        job.catching_signals(),
-        Progress(step, last) as progress,
-    ):
-        sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=job.device)
-        while True:
-            stop = job.should_stop()
-            if step > run.saved_step and (stop or step % args.save_interval == 0 or step == last):
-                optimizer.check(step, last)
-                run.save(step, model, optimizer, **contents)
-            if args.do_eval and not stop and step > 0 and (step % args.eval_interval == 0 or step == last):
-                if not (held_out := evaluate(model, corpus, job, micro)):
-                    continue  # told to stop on the way
-                run.log(step, "valid", held_out)
-            if stop or step == last:
-                break
-
-            lr = learning_rate(step, args.lr, args.warmup_steps, last)
-            job.seed_dropout(step)
-            step_sums, norm = take_step(*_step_inputs(corpus, step, lr, global_batch, micro, job)).values()
-            sums, step = sums + step_sums, progress.advance()
-
-            if step % args.log_interval == 0 or step in (1, last):
-                optimizer.check(step, last)
-                metrics = summarise(sums, model) | {"lr": lr, "grad_norm": float(norm)}  # sums now hold all ranks'
-                steps, seconds, left = progress.lap()
-                tokens = float(sums[_SUMS.index("tokens")])
-                speed = job.speed(tokens * _flops_per_token(model, corpus.length, args.mask_prob), seconds)
-                run.log(step, "train", metrics | {"tokens_per_s": tokens / seconds} | speed, left)
-                _warn_if_stuck(metrics, step - steps, step, args.warmup_steps)
-                sums.zero_()
-    if stop:
-        return say(f"stopped at step {step} of {last}; run the same command to go on")
-    run.finish()
-    say(f"finished: {run.folder}")
-
-
-def should_compile(job: Job) -> bool:
-    """On a CPU, compiling saves memory but no time."""
-    return job.device.type == "cuda" if job.args.compile is None else job.args.compile
-
-
 def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_steps: int) -> None:
     """Look at the first log line past twice the warm-up, and again whenever the steps have doubled."""
     start = 2 * max(warmup_steps, 25)
     due = (before // start).bit_length() < (step // start).bit_length()
-    if due and "disc_loss" in metrics and metrics["disc_loss"] > 0.99 * metrics["disc_constant_loss"]:
+    if due and "disc_constant_loss" in metrics and metrics["disc_loss"] > 0.99 * metrics["disc_constant_loss"]:
         say(
             f"warning: at step {step} the discriminator is within 1% of a constant guess. That is normal for the "
             "first few thousand steps; if it lasts, start again on shorter rows, or with a lower --lr or "
@@ -615,60 +516,220 @@ def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_ste
         )
 
 
-def _evaluate_run(args: argparse.Namespace, corpus: Corpus, job: Job) -> None:
+# ---- Training --------------------------------------------------------------------------------------------------------
+
+
+def _update(
+    network: Any, optimizer: Optimizer, batch: Batch, micro: int, lr: float | Tensor, job: Job[Settings]
+) -> dict[str, Tensor]:
+    """One step on this rank's share of the global batch. Returns its metrics, the gradient's norm and the tokens."""
+    model = getattr(network, "module", network)  # inside DDP, if there are several ranks
+    totals = job.add_up(batch.totals())  # the losses average over the global batch, however it is divided
+    sums: dict[str, Tensor] = {}
+    step_loss = torch.zeros((), device=job.device)
+    for part in job.passes(network, batch.split(micro)):
+        with job.autocast():
+            loss = network(part, totals / job.world)[0]  # since DDP averages the ranks' gradients
+        (loss * optimizer.loss_scale).backward()
+        step_loss += loss.detach()
+        sums = _add(sums, model.metrics)
+    norm = optimizer.step(lr)
+    return {"loss": mean_over(step_loss), **_with_constant_guess(sums), "grad_norm": norm, "tokens": totals[1].double()}
+
+
+def _step_inputs(
+    corpus: Corpus, step: int, lr: float, global_batch: int, micro: int, job: Job[Settings]
+) -> list[Tensor]:
+    """The rate, and this rank's share of a step's rows, filled up to whole passes so that shapes never change."""
+    share = math.ceil(global_batch / job.world)
+    places = range(step * global_batch, (step + 1) * global_batch)[job.rank * share :][:share]
+    rows = _read_rows(corpus, corpus.train, places, share + -share % micro, job, job.args.seed)
+    return [torch.full((), lr, dtype=torch.float64, device=job.device).float(), *rows]
+
+
+def _choose_kernels(model: Electra, corpus: Corpus, job: Job[Settings]) -> None:
+    args, ids = job.args, job.to_device(corpus.train.read(corpus.train.shuffled(range(8), 0)))
+    job.choose_kernels(
+        model,
+        corpus.length,
+        lambda: compare_masking(ids, corpus.special, args.mask_prob, args.replace_prob),
+        lambda: compare_heads(model.config.vocab_size, args.temperature, args.disallow_correct, job.device, job.dtype),
+    )
+
+
+@contextmanager
+def _tuned_step(
+    model: Electra, optimizer: Optimizer, corpus: Corpus, global_batch: int, micro: int, job: Job[Settings]
+) -> Iterator[Callable[..., dict[str, Tensor]]]:
+    """Masking and _update as one function of _step_inputs: fused, compiled and replayed as far as the job allows."""
+    args = job.args
+    sample = load_batch(corpus, corpus.train, range(micro), micro, job, args.seed)
+    _choose_kernels(model, corpus, job)
+    if should_compile(job):
+        job.compile(model)
+
+    def make_step() -> Callable[..., dict[str, Tensor]]:
+        network = job.parallel(model, lambda ddp: ddp(sample, sample.totals())[0])
+        return lambda lr, *rows: _update(network, optimizer, _mask_rows(corpus.special, job, *rows), micro, lr, job)
+
+    examples = [_step_inputs(corpus, step, args.lr / 2**step, global_batch, micro, job) for step in (0, 1)]
+    wanted = job.has_graphs and not args.no_cuda_graph
+    with (
+        job.replaying(make_step, optimizer, *examples) if wanted else nullcontext((make_step(), False)) as (step, graph)
+    ):
+        say(f"{job.describe()}, {'one CUDA graph a step' if graph else 'no CUDA graph'}, {micro} rows a pass")
+        yield step
+
+
+def should_compile(job: Job[Settings]) -> bool:
+    """On a CPU, compiling saves memory but no time."""
+    return job.device.type == "cuda" if job.args.compile is None else job.args.compile
+
+
+def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents: dict[str, Any]) -> None:
+    args, global_batch, last = job.args, run.settings["global_batch_size"], job.args.num_train_steps
+    micro = job.micro_batch(global_batch, model.config, corpus.length)
+    optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
+    flops = _flops_per_token(model, corpus.length, args.mask_prob)
+    columns = ["loss", "gen_loss", "gen_accuracy", "lr", "grad_norm"]
+    if model.discriminator:
+        columns[2:4] = ["disc_loss", "disc_constant_loss", "disc_auc"]
+    _announce(model, corpus, global_batch, args)
+
+    def validate(step: int) -> None:
+        if args.do_eval and corpus.valid.rows:
+            run.log(step, "valid", evaluate(model, corpus, job, micro) or run.stop())
+
+    with (
+        memory_advice("--batch_size", micro),
+        _tuned_step(model, optimizer, corpus, global_batch, micro, job) as take_step,
+        job.catching_signals(),
+        suppress(Stopped),
+    ):
+        for step in run.steps(job, model, optimizer, last, contents, columns):
+            if step > 0 and step % args.eval_interval == 0:
+                validate(step)
+            lr = learning_rate(step, args.lr, args.warmup_steps, last)
+            metrics = take_step(*_step_inputs(corpus, step, lr, global_batch, micro, job))
+            norm, tokens = metrics.pop("grad_norm"), metrics.pop("tokens")
+            if line := run.record(metrics, lr, norm, tokens, tokens * flops):
+                _warn_if_stuck(line, step - step % args.log_interval, step + 1, args.warmup_steps)
+        validate(last)
+        run.finish()
+        say(f"finished: {run.folder}")
+
+
+def _announce(model: Electra, corpus: Corpus, global_batch: int, args: Settings) -> None:
+    last, parameters = args.num_train_steps, sum(p.numel() for p in model.parameters())
+    epochs = last * global_batch / corpus.train.rows
+    say(f"{parameters:,} parameters; {last:,} steps of {global_batch} x {corpus.length} tokens, {epochs:.3g} epochs")
+    if args.warmup_steps >= last:
+        say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
+
+
+# ---- The command -----------------------------------------------------------------------------------------------------
+
+
+def _evaluate_run(args: Settings, kind: _Kind) -> None:
     """--do_eval alone: the newest checkpoint under its own settings. It only reads, so the run may be going on."""
     if not (file := newest_checkpoint(args.output_dir)):
         raise UserError(f"{args.output_dir} holds no checkpoint to evaluate; train first, with --do_train")
     state = read_checkpoint(file, verify=False)
-    if state["settings"]["script"] != "pretrain_electra":
-        raise UserError(f"{args.output_dir} is not a pre-training run; evaluate it with finetune_squad.py")
+    saved = {name: x for name, x in state["settings"].items() if name not in ("script", "data")}
+    if state["settings"]["script"] != "pretrain_electra" or not saved.keys() <= vars(args).keys():
+        raise UserError(f"{args.output_dir} is another script's run; evaluate it with the script that trained it")
+    args = replace(args, **{name: saved[name] for name in recipe_of(args) if name in saved})
+    corpus, model = Corpus(args), kind(configs_in(state, file), args)
     if parse_tokenizer(state["tokenizer"], file).get_vocab() != corpus.tokenizer.get_vocab():
         raise UserError(f"{file} has another vocabulary than the shards; give the --data that it was trained on")
-    vars(args).update({name: state["settings"][name] for name in _RECIPE if name in state["settings"]})
-    corpus = Corpus(args)  # checked again, against those settings
-    model = _model_for(state, args)
     if corpus.length > model.config.max_position_embeddings:
         raise UserError(f"{file} has {model.config.max_position_embeddings} positions; give --data with shorter rows")
     model.load_state_dict(state["model"])
+    job = Job(args)
     job.choose_dtype(state)
-    micro = job.micro_batch(state["settings"]["global_batch_size"], model.config, corpus.length)
+    _choose_kernels(model, corpus, job)
+    micro = job.micro_batch(saved["global_batch_size"], model.config, corpus.length)
     with memory_advice("--batch_size", micro):
         metrics = evaluate(model.to(job.device), corpus, job, micro)
-    say(json.dumps({"step": state["step"], "split": "valid", **metrics}) if metrics else "stopped by --max_minutes")
+    record = {name: x if math.isfinite(x) else None for name, x in (metrics or {}).items()}
+    say(json.dumps({"step": state["step"], "split": "valid", **record}) if metrics else "stopped by --max_minutes")
 
 
-@clean_exit()
-def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
+def pretrain(args: Settings, kind: _Kind = Electra) -> None:
+    """Start, resume or evaluate the run that the settings describe."""
     corpus = Corpus(args)
     if args.do_eval and not corpus.valid.rows:
         remedy = "prepare_data.py takes --valid_input, and holds text out by itself from 20 documents on"
         if not args.do_train:
             raise UserError(f"the shards have no held-out rows to evaluate; {remedy}")
         say(f"note: the shards have no held-out rows, so there is no evaluation; {remedy}")
-        args.do_eval = False
-    job = Job(args)
     if not args.do_train:
-        return _evaluate_run(args, corpus, job)
+        return _evaluate_run(args, kind)
 
     # A resumed run needs only its checkpoint. A new one is built before its folder, so that a mistake leaves nothing.
-    model, info = (None, {}) if list_checkpoints(args.output_dir) else build_model(args, corpus)
-    settings: dict[str, Any] = {"script": "pretrain_electra", "data": corpus.train.fingerprint}
-    settings |= {name: getattr(args, name) for name in _RECIPE}
-    settings["global_batch_size"] = job.global_batch(PRESETS[args.model_name].global_batch_size)
-    run = Run(args.output_dir, settings, args)
+    job = Job(args)
+    model, info = (None, {}) if list_checkpoints(args.output_dir) else build_model(args, corpus, kind)
+    global_batch = PRESETS[args.model_name].global_batch_size
+    run = Run.open(job, "pretrain_electra", corpus.train.fingerprint, global_batch, cpu_bfloat16=True)
     if run.finished:
         flags = "--init_generator" if args.objective == "mlm" else "--init_discriminator and --init_generator"
         return say(
             f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run with {flags}"
         )
-    job.choose_dtype(run.state, cpu_bfloat16=True)
     if model is None:
-        model, info = _model_for(run.state, args), run.state["info"]
-    configs = {part: asdict(config) for part, config in model.configs.items()}
-    contents = {"configs": configs, "tokenizer": corpus.tokenizer.to_str(), "info": info}
-    contents |= {"device": job.device.type, "dtype": str(job.dtype).removeprefix("torch.")}
-    train(model.to(job.device), corpus, job, run, contents)
+        model, info = kind(configs_in(run.state, run.folder), args), run.state["info"]
+    card = {
+        "base_model": args.init_discriminator or args.init_generator,
+        "data": {"training rows": corpus.train.rows, "held-out rows": corpus.valid.rows, "row length": corpus.length},
+        "settings": {name: x for name, x in run.settings.items() if model.discriminator or "disc" not in name},
+    }
+    train(model.to(job.device), corpus, job, run, checkpoint_contents(model.configs, corpus.tokenizer, info | card))
+
+
+@clean_exit()
+def main(argv: list[str] | None = None) -> None:
+    pretrain(read_settings(argv))
+
+
+# ---- For programs with a loop of their own ---------------------------------------------------------------------------
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    return as_namespace(read_settings(argv))
+
+
+def training_batch(corpus: Corpus, step: int, global_batch: int, micro: int, job: Job[Settings]) -> Batch:
+    return _mask_rows(corpus.special, job, *_step_inputs(corpus, step, 0.0, global_batch, micro, job)[1:])
+
+
+def train_step(
+    ddp: nn.Module, optimizer: Optimizer, batch: Batch, micro: int, lr: float, job: Job[Settings]
+) -> tuple[Tensor, Tensor]:
+    """One update. Returns sums for `summarise`, which may be added up over steps, and the gradient's norm."""
+    found = _update(ddp, optimizer, batch, micro, lr, job)
+    return _flat_sums(found, batch).where(found["grad_norm"].isfinite(), 0), found["grad_norm"]
+
+
+def _flat_sums(metrics: dict[str, Tensor], batch: Batch) -> Tensor:
+    slots, tokens = totals = batch.totals()
+    names = ("gen_loss", "gen_accuracy", "disc_loss", "replaced_rate", "disc_precision")
+    gen, correct, disc, replaced, calls = (metrics.get(name, 0 * totals).float() for name in names)
+    return torch.stack([slots, gen[0], correct[0], tokens, disc[0], replaced[0], calls[1], calls[0]])
+
+
+def summarise(sums: Tensor, model: Electra) -> dict[str, float]:
+    """Add up every rank's sums, in place, and return the paper's metrics. What is undefined is NaN."""
+    torch.distributed.all_reduce(sums)
+    slots, gen_loss, correct, tokens, disc_loss, replaced, called, called_right = sums.cpu()
+    paper_loss = model.gen_weight * gen_loss / slots + model.disc_weight * disc_loss / tokens
+    metrics = {"loss": paper_loss, "gen_loss": gen_loss / slots, "gen_accuracy": correct / slots}
+    if model.discriminator:
+        rate = replaced / tokens
+        metrics |= {"disc_loss": disc_loss / tokens, "replaced_rate": rate}
+        metrics["disc_constant_loss"] = torch.special.entr(rate) + torch.special.entr(1 - rate)
+        metrics["disc_precision"] = called_right / called.clamp(min=1)
+        metrics["disc_recall"] = called_right / replaced.clamp(min=1)
+    return {name: float(value) for name, value in metrics.items()}
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def write_random_shards(folder: Path, rows: int, length: int, shards: int = 1, v
 def our_pretraining(scratch: Path, size: str, rows: int, length: int, *flags: str) -> Work:
     """pretrain_electra.py's own step: reading, masking, the stop vote and the update."""
     write_random_shards(scratch, 1024, length)
-    args = pretrain_electra.parse_args(["--data", str(scratch), "--output_dir", "-", "--model_name", size, *flags])
+    args = pretrain_electra.read_settings(["--data", str(scratch), "--output_dir", "-", "--model_name", size, *flags])
     corpus, job = pretrain_electra.Corpus(args), model.Job(args)
     electra = pretrain_electra.build_model(args, corpus)[0].to(job.device)
     optimizer = model.Optimizer(electra, args, job.dtype == torch.float16)
@@ -159,9 +159,7 @@ def _squad_work(turn: Callable[[], Any], size: str, batches: list[list[int]], tr
 
 def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
     """With the linear head, as the peer has. Training takes random batches; prediction sorts, and also decodes."""
-    args = finetune_squad.parse_args(
-        ["--train_file", "-", "--output_dir", "-", "--layerwise_decay", "1", "--max_answer_length", "30"]
-    )
+    args = finetune_squad.Settings(layerwise_decay=1, max_answer_length=30)
     job, batches = model.Job(args), _squad_batches(rows, grouped=task == "predict")
     reader = finetune_squad.Reader(model.PRESETS[size].config, "linear").to(job.device)
     job.choose_kernels(reader, 384)

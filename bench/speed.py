@@ -83,7 +83,7 @@ def _serve(pipe: Connection, function: str, *arguments: Any) -> None:
 def compare(job: dict[str, tuple[Any, ...]], turns: int) -> None:
     context, pipes = multiprocessing.get_context("spawn"), {}
     dtype = "bfloat16" if "bfloat16" in job["ours"] else _DTYPE
-    products = {"matmul": ("matrix_products", dtype)}
+    products: dict[str, tuple[str, ...]] = {"matmul": ("matrix_products", dtype)}
     if dtype == "float32":
         products["our matmul"] = ("matrix_products", dtype, "settings")
     for name, arguments in (job | products).items():

@@ -22,7 +22,7 @@ def main() -> None:
     parser.flag("--data", str, None, "the shards whose held-out rows are used", required=True)
     parser.flag("--generator", str, None, "the run, checkpoint or model folder that corrupts them", required=True)
     given = parser.read(None)
-    args = pretrain_electra.parse_args(["--data", given.data, "--output_dir", "-"])
+    args = pretrain_electra.read_settings(["--data", given.data, "--output_dir", "-"])
     corpus, job = pretrain_electra.Corpus(args), model.Job(args)
     if not corpus.valid.rows:
         raise model.UserError(f"{given.data} has no held-out rows; make it with prepare_data.py --valid_input")

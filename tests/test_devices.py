@@ -162,7 +162,7 @@ def test_a_failed_compile_names_the_way_out(tmp_path, shards):
     assert "--no_compile" in refuse(*samples.pretraining(shards, tmp_path), "--compile", prelude=broken)
 
 
-def test_r11_saved_under_compile_and_ddp_loads_with_neither(tmp_path, command):
+def test_saved_under_compile_and_ddp_loads_with_neither(tmp_path, command):
     no_code_generation = "import torch; torch.compile = lambda f, c=torch.compile, **_: c(f, backend='eager')"
     prelude = no_code_generation + samples.signal_at_step(2)
     assert "compiling" in run(*command(tmp_path / "a", steps=4), "--compile", ranks=2, prelude=prelude)
@@ -172,7 +172,7 @@ def test_r11_saved_under_compile_and_ddp_loads_with_neither(tmp_path, command):
     assert all(saved[key].keys() == last_state(tmp_path / "a")[key].keys() for key in ("model", "optimizer"))
 
 
-def test_r11_resuming_fills_the_tensors_that_exist(job_for, shards, pretrained):
+def test_resuming_fills_the_tensors_that_exist(job_for, shards, pretrained):
     electra, _, job = prepared(job_for, shards)
     optimizer, saved = model.Optimizer(electra, job.args), last_state(pretrained)
     places = [x.data_ptr() for state in optimizer.adam.state.values() for x in state.values()]

@@ -44,7 +44,7 @@ def test_it_learns_and_writes_everything(trained):
     assert each["checkpoints"][each["best"]]["best_f1"] == max(r["best_f1"] for r in each["checkpoints"].values())
 
 
-def test_q8_the_best_threshold_is_saved_and_used(tmp_path, trained):
+def test_the_best_threshold_is_saved_and_used(tmp_path, trained):
     out, _ = trained
     results, before = load(out / "results.json"), snapshot(out)
     assert load(out / "model/config.json")["nanoelectra"]["null_threshold"] == results["best_f1_thresh"]
@@ -55,7 +55,7 @@ def test_q8_the_best_threshold_is_saved_and_used(tmp_path, trained):
     assert set(load(tmp_path / "predictions.json").values()) == {""} and snapshot(out) == before
 
 
-def test_q7_q10_unlabelled_questions_and_single_ones(tmp_path, trained):
+def test_unlabelled_questions_and_single_ones(tmp_path, trained):
     out, _ = trained
     record = samples.questions(2, seed=1, unanswerable=True)[1]
     best = load(out / "nbest_predictions.json")["q1"][0]["text"]
@@ -101,7 +101,7 @@ def test_untunable_depth(tmp_path, pretrained, squad):
             assert torch.equal(weight, before[name]) != name.startswith("encoder.layers.1."), name
 
 
-def test_q3_q11_warnings(tmp_path, pretrained):
+def test_repaired_and_rejected_answers_and_untrained_positions_are_announced(tmp_path, pretrained):
     questions = samples.questions(4)
     questions[1]["answers"][0]["text"] = "absent"
     questions[2]["answers"][0]["answer_start"] += 1
@@ -112,7 +112,7 @@ def test_q3_q11_warnings(tmp_path, pretrained):
     assert load(tmp_path / "out/results.json")["total"] == 4
 
 
-def test_q7_the_dev_file_is_checked_first_and_the_model_saved_before_scoring(tmp_path, pretrained, squad):
+def test_the_dev_file_is_checked_first_and_the_model_saved_before_scoring(tmp_path, pretrained, squad):
     (tmp_path / "dev.json").write_text("{")
     command = samples.finetuning(pretrained, squad, tmp_path / "out", steps=1)
     assert "dev.json" in refuse(*command, "--dev_file", tmp_path / "dev.json") and not (tmp_path / "out").exists()

@@ -127,7 +127,7 @@ def row_of(tokens, length=128):
 
 
 @pytest.mark.parametrize("tokens, expected", [(13, 2), (126, 19), (3, 1), (2, 0)])
-def test_r1_masks_are_uniform_without_repeats_or_specials(tokens, expected):
+def test_masks_are_uniform_without_repeats_or_specials(tokens, expected):
     ids = row_of(tokens).repeat(1000, 1)
     masked, positions, used = model.mask_tokens(ids, torch.rand(1000, 2, 128), SPECIAL, 0.15, 0.85)
     chosen = torch.zeros_like(ids).scatter_add(1, positions, used.long())

@@ -124,7 +124,7 @@ def test_a_safetensors_header_that_lies_is_refused(tmp_path, entry):
         model.read_safetensors(tmp_path / "w")
 
 
-def test_r6_no_flipped_bit_goes_unnoticed(tmp_path):
+def test_no_flipped_bit_goes_unnoticed(tmp_path):
     file, rng = tmp_path / "checkpoint-1.pt", random.Random(0)
     state = dict.fromkeys(["step", "configs", "tokenizer", "settings", "info", "format_version"], 1)
     with open(file, "wb") as stream:

@@ -56,7 +56,7 @@ def test_whole_word_batches_follow_the_shards_words(job_for, shards):
     assert (masked & inner).any() and (masked == masked.roll(1, 1))[inner].all()
 
 
-def test_r1_rows_without_a_candidate_give_a_finite_loss(job_for, shards):
+def test_rows_without_a_candidate_give_a_finite_loss(job_for, shards):
     electra, corpus, job = prepared(job_for, shards)
     batch = pretrain_electra.load_batch(corpus, corpus.train, range(0), 2, job, 0)
     sums, norm = pretrain_electra.train_step(
@@ -92,6 +92,8 @@ def test_the_run_folder(pretrained):
         "grad_norm",
         "tokens_per_s",
         "tflops",
+        "tokens",
+        "elapsed",
     }
     assert [record["step"] for record in log] == list(range(1, 9)) and log[-1]["loss"] < log[0]["loss"]
     assert log[0]["loss"] == pytest.approx(math.log(400) + 50 * math.log(2), abs=3)
@@ -130,12 +132,13 @@ def test_several_folders_of_shards(tmp_path, corpus, shards):
 
 
 def test_masked_lm_logs_the_generator_only_and_fine_tunes(tmp_path, shards, squad):
-    run(
-        *samples.pretraining(shards, tmp_path / "run"), "--objective", "mlm", "--whole_word_mask", "--lr", 0.01, ranks=2
-    )
+    flags = ["--objective", "mlm", "--whole_word_mask", "--lr", 0.01]
+    output = run(*samples.pretraining(shards, tmp_path / "run"), *flags, ranks=2)
     log = records(tmp_path / "run")
-    assert log[-1]["loss"] == log[-1]["gen_loss"] < log[0]["gen_loss"] and not any("disc" in key for key in log[0])
+    assert log[-1]["loss"] == pytest.approx(log[-1]["gen_loss"]) and log[-1]["loss"] < log[0]["loss"]
     run("extract_backbone", tmp_path / "run", "--output", tmp_path / "mlm")
+    written = output + (tmp_path / "run/metrics.jsonl").read_text() + (tmp_path / "mlm/README.md").read_text()
+    assert "disc" not in written and "replaced" not in written
     config = json.loads((tmp_path / "mlm/config.json").read_text())
     assert config["architectures"] == ["ElectraForMaskedLM"] and config["hidden_size"] == 32
     assert "no discriminator" in refuse(
@@ -164,7 +167,7 @@ def test_positions_grow_to_fit_long_rows(tmp_path, corpus, shards, pretrained):
     assert len(grown) == 600 and torch.equal(grown[:512], last_state(pretrained)["model"][name])
 
 
-def test_r12_a_warm_start_begins_at_step_0_and_then_resumes(tmp_path, corpus, shards, pretrained):
+def test_a_warm_start_begins_at_step_0_and_then_resumes(tmp_path, corpus, shards, pretrained):
     for part in ("discriminator", "generator"):
         run("extract_backbone", pretrained, "--output", tmp_path / part, "--part", part)
     flags = [
@@ -191,18 +194,18 @@ def test_r12_a_warm_start_begins_at_step_0_and_then_resumes(tmp_path, corpus, sh
     assert "resuming from step 1" in run("pretrain_electra", "--data", shards, *flags)
 
 
-def test_r4_a_stuck_discriminator_gets_a_calm_warning(tmp_path, shards):
+def test_a_stuck_discriminator_gets_a_calm_warning(tmp_path, shards):
     output = run(*samples.pretraining(shards, tmp_path, steps=60), "--lr", 0.1, "--log_interval", 10)
     [warning] = [line for line in output.splitlines() if line.startswith("warning")]
     assert all(words in warning for words in ("step 50", "normal", "lower --lr", "--generator_units_scale"))
 
 
-def test_r4_a_discriminator_that_learns_gets_none(capsys):
+def test_a_discriminator_that_learns_gets_none(capsys):
     pretrain_electra._warn_if_stuck({"disc_loss": 0.35, "disc_constant_loss": 0.4}, 100, 200, 100)
     assert not capsys.readouterr().out
 
 
-def test_r10_3000_shards_under_a_limit_of_1024_files(tmp_path, shards):
+def test_3000_shards_under_a_limit_of_1024_files(tmp_path, shards):
     folder, manifest = shutil.copytree(shards, tmp_path / "many"), samples.manifest(shards)
     manifest["train"] = [manifest["train"][0] | {"file": f"train-{i:05d}.npy"} for i in range(3000)]
     for shard in manifest["train"][1:]:
@@ -213,7 +216,7 @@ def test_r10_3000_shards_under_a_limit_of_1024_files(tmp_path, shards):
     assert len(records(tmp_path / "run")) == 8
 
 
-def test_r10_a_low_soft_limit_does_not_make_shards_open_again(shards):
+def test_a_low_soft_limit_does_not_make_shards_open_again(shards):
     manifest, limits = samples.manifest(shards), resource.getrlimit(resource.RLIMIT_NOFILE)
     manifest["train"] *= 100
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
@@ -226,7 +229,7 @@ def test_r10_a_low_soft_limit_does_not_make_shards_open_again(shards):
 
 
 @pytest.mark.parametrize("harm", ["truncated", "swapped", "missing"])
-def test_r10_a_bad_shard_is_named(tmp_path, shards, harm):
+def test_a_bad_shard_is_named(tmp_path, shards, harm):
     shard = shutil.copytree(shards, tmp_path / "shards") / "train-00000.npy"
     if harm == "swapped":
         np.save(shard, np.load(shard)[::-1])
@@ -236,14 +239,14 @@ def test_r10_a_bad_shard_is_named(tmp_path, shards, harm):
     assert not (tmp_path / "run").exists()
 
 
-def test_r10_cut_word_starts_are_named_before_training(tmp_path, shards):
+def test_cut_word_starts_are_named_before_training(tmp_path, shards):
     words = shutil.copytree(shards, tmp_path / "shards") / "valid-00000.words.npy"
     words.write_bytes(words.read_bytes()[:-8])
     assert words.name in refuse(*samples.pretraining(words.parent, tmp_path / "run"), "--whole_word_mask")
     assert not (tmp_path / "run").exists()
 
 
-def test_r10_a_shard_cut_while_it_is_mapped_is_named(tmp_path, shards):
+def test_a_shard_cut_while_it_is_mapped_is_named(tmp_path, shards):
     folder = shutil.copytree(shards, tmp_path / "shards")
     train = pretrain_electra.Shards({folder: samples.manifest(folder)}, "train")
     train.read(np.arange(3))

@@ -48,7 +48,7 @@ def json_lines(values):
     return "".join(json.dumps(value) + "\r\n" for value in values)
 
 
-def test_q1_every_shape_gives_the_same_questions(tmp_path):
+def test_every_shape_gives_the_same_questions(tmp_path):
     nested = samples.write_squad(tmp_path / "nested.json", RECORDS).read_text()
     columns = [
         r | {"answers": {key: [a[key] for a in r["answers"]] for key in ("text", "answer_start")}} for r in RECORDS
@@ -87,12 +87,12 @@ def test_q1_every_shape_gives_the_same_questions(tmp_path):
     ],
     ids=range(10),
 )
-def test_q1_q2_q10_faults_name_the_file_record_and_field(tmp_path, content, message):
+def test_faults_name_the_file_record_and_field(tmp_path, content, message):
     with pytest.raises(model.UserError, match=message):
         read(tmp_path, content)
 
 
-def test_q2_q10_lenient_fields(tmp_path):
+def test_lenient_fields(tmp_path):
     base = {"question": "?", "context": "a b"}
     answers = [{"text": "b", "answer_start": "2"}, {"text": "a b", "answer_start": 0}]
     records = [
@@ -112,7 +112,7 @@ def test_an_empty_answer_to_an_answerable_question_is_rejected(tmp_path):
     assert windows_of(questions)[1]["rejected"] == ["q1"]
 
 
-def test_q3_offsets_are_repaired_or_rejected():
+def test_offsets_are_repaired_or_rejected():
     assert fs.find_answer("一行目\r\n二行目\r\n答えは京都", "京都", 11) == 13
     assert fs.find_answer("𠮷田さんは京都に住む", "京都", 6) == 5
     assert fs.find_answer("The US left because", "us", 4) == 4 and fs.find_answer("started art", "art", None) == 8
@@ -138,7 +138,7 @@ def test_q3_offsets_are_repaired_or_rejected():
         ("a b c", " b ", "b"),
     ],
 )
-def test_q4_q5_q9_an_answer_is_the_covering_slice_of_the_passage(context, answer, expected):
+def test_an_answer_is_the_covering_slice_of_the_passage(context, answer, expected):
     questions = [Question("0", "what [SEP]?", context, [answer], context.index(answer))]
     [window], _ = windows_of(questions)
     assert oracle(questions, [window]) == {"0": expected or answer}
@@ -150,7 +150,7 @@ NUMBERS_TOKENIZER = prepare_data.train_tokenizer([" ".join(NUMBERS)], 3000, True
 
 
 @given(st.integers(1, 1000), st.integers(1, 100), st.integers(8, 200), st.none() | st.integers(8, 300))
-def test_q6_every_token_is_owned_by_one_window(tokens, query, length, stride):
+def test_every_token_is_owned_by_one_window(tokens, query, length, stride):
     context = " ".join(NUMBERS[:tokens])
     questions = [Question("0", " ".join(NUMBERS[:query]), context, [NUMBERS[tokens * 9 // 10]], None)]
     windows, _ = windows_of(questions, NUMBERS_TOKENIZER, length, stride)
@@ -160,7 +160,7 @@ def test_q6_every_token_is_owned_by_one_window(tokens, query, length, stride):
     assert oracle(questions, windows) == {"0": questions[0].answers[0]}
 
 
-def test_q5_q6_windows_edges():
+def test_windows_edges():
     context = " ".join(NUMBERS)
     spans = {"late": "w900", "across": " ".join(NUMBERS[60:62]), "long": " ".join(NUMBERS[:70])}
     questions = [
@@ -173,7 +173,7 @@ def test_q5_q6_windows_edges():
     assert oracle(questions, windows_of(questions, NUMBERS_TOKENIZER, 128)[0])["across"] == "w60 w61"
 
 
-def test_q7_the_decoder_keeps_to_the_passage():
+def test_the_decoder_keeps_to_the_passage():
     questions = [Question("0", "w1 w2", "w3 w4 w5", None)]
     [window], _ = windows_of(questions, NUMBERS_TOKENIZER)  # [CLS] w1 w2 [SEP] w3 w4 w5 [SEP]
     ends, scores = torch.tensor([[2, 7, 4, 6, 5]] * 3), -torch.arange(5.0).repeat(3, 1)
@@ -188,7 +188,7 @@ def scored(cases):
     return questions, [Prediction([Answer(0, 0, len(text))], no_answer) for _, text, no_answer in cases]
 
 
-def test_q8_threshold():
+def test_the_best_threshold_lies_between_two_scores():
     questions, predictions = scored([(True, "x y", -3), (True, "x y", 1), (False, "x", 2), (False, "x", 4)])
     assert fs.score(questions, fs.answer_texts(questions, predictions, 0))["exact"] == 75
     best = fs.best_thresholds(questions, predictions)
@@ -207,7 +207,7 @@ def test_best_thresholds_agree_with_brute_force(cases):
             assert fs.score(questions, texts)[name] == pytest.approx(best[f"best_{name}"])
 
 
-def test_q9_character_f1():
+def test_character_f1():
     scores = fs.score([Question("0", "?", "東京都", ["東京都"])], {"0": "東京"})
     assert scores == {"exact": 0, "f1": 0, "char_f1": 80, "total": 1}
 

@@ -27,7 +27,7 @@ def losses(folder):
     return [record["loss"] for record in records(folder)]
 
 
-def test_r2_ranks_and_accumulation_do_not_change_the_update(tmp_path, command):
+def test_ranks_and_accumulation_do_not_change_the_update(tmp_path, command):
     ways = {
         "whole": (1, ["--global_batch_size", 8]),
         "ranks": (2, ["--batch_size", 4, "--num_accumulated", 1]),
@@ -49,7 +49,7 @@ def test_fewer_rows_than_ranks(tmp_path, command):
     assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-5)
 
 
-def test_r5_r8_stops_on_every_signal_resume_to_the_same_bits(tmp_path, command, undisturbed):
+def test_stops_on_every_signal_resume_to_the_same_bits(tmp_path, command, undisturbed):
     for step, name, rank in ((3, "SIGTERM", 1), (7, "SIGINT", 0), (9, "SIGHUP", 1), (15, "SIGUSR1", 0)):
         output = run(*command(tmp_path, steps=20), ranks=2, prelude=signal_at_step(step, name, rank))
         assert f"stopped at step {step}" in output and last_state(tmp_path)["step"] == step
@@ -62,14 +62,14 @@ def test_r5_r8_stops_on_every_signal_resume_to_the_same_bits(tmp_path, command, 
     assert "is finished" in run(*command(tmp_path, steps=20)) and snapshot(tmp_path) == before
 
 
-def test_r5_three_ranks_resume_to_the_same_bits(tmp_path, command):
+def test_three_ranks_resume_to_the_same_bits(tmp_path, command):
     run(*command(tmp_path / "a", batch=9), ranks=3)
     run(*command(tmp_path / "b", batch=9), ranks=3, prelude=signal_at_step(4))
     run(*command(tmp_path / "b", batch=9), ranks=3)
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
-def test_r5_stopping_at_an_epochs_end(tmp_path, shards):
+def test_stopping_at_an_epochs_end(tmp_path, shards):
     rows = len(samples.rows(shards))
     run(*samples.pretraining(shards, tmp_path / "a", steps=3, batch=rows), "--eval_interval", 1)
     for prelude in (signal_at_step(1), signal_at_step(2), ""):
@@ -78,7 +78,7 @@ def test_r5_stopping_at_an_epochs_end(tmp_path, shards):
     assert records(tmp_path / "a", "valid") == records(tmp_path / "b", "valid")
 
 
-def test_r5_a_saved_step_of_660000(tmp_path, command):
+def test_a_saved_step_of_660000(tmp_path, command):
     run(*command(tmp_path, steps=660_002), prelude=signal_at_step(1))
     torch.save(last_state(tmp_path) | {"step": 660_000}, tmp_path / "checkpoint-0660000.pt")
     run(*command(tmp_path, steps=660_002))
@@ -99,7 +99,7 @@ def test_from_2_ranks_to_3_to_1(tmp_path, command):
     assert losses(tmp_path / "b") == pytest.approx(losses(tmp_path / "a"), rel=1e-5)
 
 
-def test_r6_a_kill_during_a_save(tmp_path, command, undisturbed):
+def test_a_kill_during_a_save(tmp_path, command, undisturbed):
     die = "model.torch.save = lambda state, file: (file.write(b'PK'), file.flush(), os.kill(os.getpid(), 9))"
     launch = start(*command(tmp_path, steps=20), "--save_interval", 4, ranks=2, prelude=samples.at_step(7, die)).wait()
     assert launch.codes == [-9, 1] and "another rank failed" in launch.output and "Traceback" not in launch.output
@@ -109,7 +109,7 @@ def test_r6_a_kill_during_a_save(tmp_path, command, undisturbed):
 
 
 @pytest.mark.parametrize("harm", ["truncated", "flipped"])
-def test_r6_a_damaged_checkpoint_is_set_aside(tmp_path, command, undisturbed, harm):
+def test_a_damaged_checkpoint_is_set_aside(tmp_path, command, undisturbed, harm):
     folder = shutil.copytree(undisturbed, tmp_path / "run")
     content = bytearray(checkpoints(folder)[-1].read_bytes())
     if harm == "flipped":
@@ -124,7 +124,7 @@ def test_r6_a_damaged_checkpoint_is_set_aside(tmp_path, command, undisturbed, ha
     assert steps(folder) == list(range(1, 21)) and len(records(folder, "valid")) == 1
 
 
-def test_r6_without_a_sound_checkpoint_nothing_is_touched(tmp_path, command, undisturbed):
+def test_without_a_sound_checkpoint_nothing_is_touched(tmp_path, command, undisturbed):
     folder = shutil.copytree(undisturbed, tmp_path / "run")
     for file in checkpoints(folder):
         file.write_bytes(b"")
@@ -161,7 +161,7 @@ def test_a_run_that_changes_to_float16_starts_with_a_useful_loss_scale(tmp_path,
     assert last_state(tmp_path)["scaler"]["loss_scale"] == 1024
 
 
-def test_r6_r7_a_full_disk_prunes_nothing(tmp_path, command):
+def test_a_full_disk_prunes_nothing(tmp_path, command):
     full = "import resource; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); resource.setrlimit(1, (20_000, 20_000))"
     flags = [*command(tmp_path), "--save_interval", 2, "--max_saved_ckpt", 1]
     assert "could not write" in refuse(*flags, prelude=samples.at_step(3, full))
@@ -170,7 +170,7 @@ def test_r6_r7_a_full_disk_prunes_nothing(tmp_path, command):
     assert [file.name for file in tmp_path.glob("*checkpoint*")] == ["checkpoint-0000008.pt"]
 
 
-def test_r7_checkpoints_are_ordered_by_step(tmp_path, command):
+def test_checkpoints_are_ordered_by_step(tmp_path, command):
     run(*command(tmp_path, steps=11), "--save_interval", 1, "--max_saved_ckpt", 2, prelude=signal_at_step(10))
     for file in checkpoints(tmp_path):
         os.utime(file.rename(tmp_path / file.name.replace("-000000", "-").replace("-00000", "-")), (0, 0))
@@ -181,7 +181,7 @@ def test_r7_checkpoints_are_ordered_by_step(tmp_path, command):
 @pytest.mark.parametrize(
     "flag, value", [("lr", 0.5), ("num_train_steps", 30), ("global_batch_size", 4), ("hidden_dropout_prob", 0.3)]
 )
-def test_r7_other_settings_are_refused_by_name(command, undisturbed, flag, value):
+def test_other_settings_are_refused_by_name(command, undisturbed, flag, value):
     before = snapshot(undisturbed)
     assert f"{flag} = " in refuse(*command(undisturbed, steps=20), f"--{flag}", value)
     assert snapshot(undisturbed) == before
@@ -199,7 +199,7 @@ def test_a_run_resumes_after_a_flag_is_added_to_the_recipe(tmp_path, command, un
     assert "wd = " in refuse(*command(tmp_path, steps=20), "--wd", 0.5)
 
 
-def test_r7_moved_data_is_fine_and_other_data_is_not(tmp_path, corpus, shards, pretrained, squad):
+def test_moved_data_is_fine_and_other_data_is_not(tmp_path, corpus, shards, pretrained, squad):
     assert "is finished" in run(*samples.pretraining(shutil.copytree(shards, tmp_path / "moved"), pretrained))
     run(
         "prepare_data", "--input", corpus, "--output", tmp_path / "other", "--tokenizer", shards, "--max_seq_length", 32
@@ -215,7 +215,7 @@ def test_r7_moved_data_is_fine_and_other_data_is_not(tmp_path, corpus, shards, p
     )
 
 
-def test_r7_one_job_per_folder(tmp_path, command):
+def test_one_job_per_folder(tmp_path, command):
     first = start(*command(tmp_path), prelude=samples.at_step(2, "signal.pause()"))
     first.until(lambda: records(tmp_path))
     assert "another job" in refuse(*command(tmp_path))
@@ -237,7 +237,7 @@ model.Job.distribute = distribute
 """
 
 
-def test_r3_all_ranks_skip_a_non_finite_step(tmp_path, command):
+def test_all_ranks_skip_a_non_finite_step(tmp_path, command):
     output = run(*command(tmp_path, steps=5), "--save_interval", 1, ranks=2, prelude=infinite_gradient("step == 3"))
     assert output.count("warning: skipped") == 1 and "skipped 1 of the steps up to 3" in output
     states = [torch.load(file, weights_only=True) for file in checkpoints(tmp_path)]
@@ -247,7 +247,7 @@ def test_r3_all_ranks_skip_a_non_finite_step(tmp_path, command):
     assert any(not torch.equal(weight, states[2]["model"][name]) for name, weight in states[3]["model"].items())
 
 
-def test_r3_a_lasting_non_finite_gradient_stops_the_run(tmp_path, command):
+def test_a_lasting_non_finite_gradient_stops_the_run(tmp_path, command):
     message = refuse(
         *command(tmp_path, steps=99), "--save_interval", 10, ranks=2, prelude=infinite_gradient("step >= 3")
     )
@@ -256,7 +256,7 @@ def test_r3_a_lasting_non_finite_gradient_stops_the_run(tmp_path, command):
     json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1], parse_constant=pytest.fail)
 
 
-def test_r3_non_finite_weights_are_never_saved(tmp_path, command):
+def test_non_finite_weights_are_never_saved(tmp_path, command):
     assert "not finite at step 2" in refuse(
         *command(tmp_path, steps=2),
         "--lr",

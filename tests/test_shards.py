@@ -97,7 +97,7 @@ def test_valid_input_is_held_out_even_from_the_input_folder(tmp_path, shards):
     assert "already" in run("prepare_data", *flags)
 
 
-def test_t1_one_sentence_trains_on_two_ranks(tmp_path):
+def test_one_sentence_trains_on_two_ranks(tmp_path):
     (tmp_path / "in.txt").write_text("Just one sentence.")
     run("prepare_data", "--input", tmp_path / "in.txt", "--output", tmp_path / "shards", "--num_process", 8)
     assert samples.rows(tmp_path / "shards").shape == (1, 128)
@@ -108,7 +108,7 @@ def test_t1_one_sentence_trains_on_two_ranks(tmp_path):
 
 @pytest.mark.parametrize("text", ["", " \n\n", "\x01\x02\n"])
 @pytest.mark.parametrize("trained", [True, False])
-def test_t1_no_text(tmp_path, shards, text, trained):
+def test_an_input_without_text_is_refused(tmp_path, shards, text, trained):
     (tmp_path / "in.txt").write_text(text)
     flags = [
         "--input",
@@ -211,7 +211,7 @@ def test_word_starts(tmp_path, text, words):
     assert spelled.split() == words and len(ids) > len(words)
 
 
-def test_t11_unknown_word_starts_are_refused(tmp_path):
+def test_unknown_word_starts_are_refused(tmp_path):
     (tmp_path / "in.txt").write_text("私はその人を常に先生と呼んでいた。")
     flags = ["--input", tmp_path / "in.txt", "--output", tmp_path / "shards"]
     assert "segment it first" in refuse("prepare_data", *flags, "--whole_words")

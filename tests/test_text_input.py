@@ -101,6 +101,25 @@ def test_an_encoding_leaves_the_utf8_files_of_a_corpus_alone(tmp_path):
     assert read(tmp_path, flags=["--encoding", "cp1252"]) == [["Müller é"]] * 3
 
 
+@pytest.mark.parametrize(
+    "lines, saved_as, given",
+    [
+        (["模型"], "gbk", "gbk"),  # whose bytes are also UTF-8
+        (["模型"] * 20_000 + ["图书馆"], "gbk", "gbk"),
+        (["图书馆"], "utf-8", "gbk"),
+        (["plain"] * 20_000 + ["Müller"], "utf-8", "cp1252"),
+        (["plain"] * 20_000 + ["„Fuß“", "Müller"], "cp1252", "cp1252"),
+        (["バス"], "iso2022_jp", "iso2022_jp"),
+        (["PAR1 is a receptor"], "utf-8", "utf-8"),
+    ],
+    ids=range(7),
+)
+def test_the_whole_file_decides_its_encoding(tmp_path, lines, saved_as, given):
+    (tmp_path / "a.txt").write_bytes("\n".join(lines).encode(saved_as))
+    (tmp_path / "b.tgz").write_bytes(tar({"a.txt": (tmp_path / "a.txt").read_bytes()}, "w:gz"))
+    assert read(tmp_path, flags=["--encoding", given]) == [lines, lines]
+
+
 def test_a_stray_nul_is_text(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT * 2 + "\na\0b")
     assert read(tmp_path / "a.txt")[-1] == ["a\0b"]
@@ -135,7 +154,7 @@ def test_bad_files_are_named(tmp_path, monkeypatch, name):
         read(tmp_path / name)
 
 
-def test_t8_lines_one_long_line_and_json_give_the_same_tokens(tmp_path, shards):
+def test_lines_one_long_line_and_json_give_the_same_tokens(tmp_path, shards):
     lines = [line for doc in samples.documents(400) for line in doc]
     forms = {
         "lines.txt": "\n".join(lines),

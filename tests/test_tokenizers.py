@@ -24,7 +24,7 @@ def prepare(tmp_path, text, *flags):
     return run("prepare_data", "--input", tmp_path / "in.txt", "--output", tmp_path / "shards", *flags)
 
 
-def test_t2_marks_keep_words_apart():
+def test_marks_keep_words_apart():
     words = ["バス", "パス", "ハス", "한국어", "항국어", "किताब", "कताब", "Müller", "Muller"]
     tokenizer = prepare_data.train_tokenizer([" ".join(words)], 300, lower_case=True)
     ids = [tuple(encode(tokenizer, word).ids) for word in words]
@@ -34,7 +34,7 @@ def test_t2_marks_keep_words_apart():
     assert encode(prepare_data.train_tokenizer(["Müller"], 300, lower_case=False), "Müller").tokens == ["Müller"]
 
 
-def test_t3_the_alphabet_follows_coverage():
+def test_the_alphabet_follows_coverage():
     kanji, kana = "".join(map(chr, range(0x4E00, 0x4E00 + 3000))), "あいうえおかき" * 15
     tokenizer = prepare_data.train_tokenizer([kanji, kana], 3300, lower_case=True)
     assert 1 not in encode(tokenizer, f"{kanji} {kana} {kana * 7}").ids
@@ -42,7 +42,7 @@ def test_t3_the_alphabet_follows_coverage():
     assert [span for span, id_ in zip(clause.offsets, clause.ids, strict=True) if id_ == 1] == [(4, 5)]
 
 
-def test_t3_lost_characters_are_reported(tmp_path):
+def test_lost_characters_are_reported(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, "known"]))
     output = prepare(tmp_path, "known unknowable", "--tokenizer", tmp_path / "vocab.txt")
     assert "lost to [UNK]: 62.500% of characters" in output and "warning" in output
@@ -68,7 +68,7 @@ def brought(kind, specials):
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
-def test_t4_t6_t7_a_tokenizer_of_ones_own(tmp_path, kind):
+def test_a_tokenizer_of_ones_own(tmp_path, kind):
     tokenizer = brought(kind, ["<s>", "</s>", "<pad>", "<unk>", "<mask>"])
     line = " ".join(samples.WORDS)
     expected = encode(tokenizer, line).ids
@@ -88,7 +88,7 @@ def test_t4_t6_t7_a_tokenizer_of_ones_own(tmp_path, kind):
     assert records(tmp_path / "run")[-1]["replaced_rate"] == pytest.approx(0.15, abs=0.02)
 
 
-def test_t4_a_missing_special_token_is_named_before_any_work(tmp_path, corpus):
+def test_a_missing_special_token_is_named_before_any_work(tmp_path, corpus):
     brought("bpe", ["<s>", "</s>", "<pad>"]).save(str(tmp_path / "t.json"))
     message = refuse(
         "prepare_data", "--input", corpus, "--output", tmp_path / "out", "--tokenizer", tmp_path / "t.json"
@@ -103,7 +103,7 @@ def test_a_tokenizer_that_drops_characters_is_pointed_out(tmp_path):
     assert "drops the characters" in prepare(tmp_path, "ab", "--tokenizer", tmp_path / "t.json")
 
 
-def test_t5_ids_past_16_bits(tmp_path):
+def test_ids_past_16_bits(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, *(f"w{i}" for i in range(5, 70_000))]))
     prepare(tmp_path, "w69999 w65536 w5", "--tokenizer", tmp_path / "vocab.txt")
     shards = pretrain_electra.Shards({tmp_path / "shards": samples.manifest(tmp_path / "shards")}, "train")
@@ -111,7 +111,7 @@ def test_t5_ids_past_16_bits(tmp_path):
 
 
 @pytest.mark.parametrize("flagged_special", [True, False])
-def test_t7_literal_specials_are_text(tmp_path, flagged_special):
+def test_literal_specials_are_text(tmp_path, flagged_special):
     tokenizer = json.loads(prepare_data.train_tokenizer(["a sep mask pad"], 200, lower_case=True).to_str())
     for token in tokenizer["added_tokens"]:
         token["special"] = flagged_special
@@ -120,7 +120,7 @@ def test_t7_literal_specials_are_text(tmp_path, flagged_special):
     assert "sample row: [CLS] a [ sep ] [ mask ] [ pad ] [SEP]\n" in output
 
 
-def test_t9_an_id_is_a_line_number(tmp_path):
+def test_an_id_is_a_line_number(tmp_path):
     entries = [*samples.SPECIALS, "twice", "a\u2028b", "c\x85d", "e\rf", "", "twice", "last"]
     (tmp_path / "vocab.txt").write_bytes("".join(entry + "\r\n" for entry in entries).encode("utf-8-sig"))
     tokenizer = model.load_tokenizer(str(tmp_path / "vocab.txt"))
@@ -136,7 +136,7 @@ def test_a_bare_vocab_txt_shows_how_to_normalise(tmp_path, entry, text):
     assert encode(model.load_tokenizer(str(tmp_path)), text).tokens == [entry]
 
 
-def test_t10_the_vocabulary_is_the_same_twice_and_on_ten_times_the_text(tmp_path, corpus):
+def test_the_vocabulary_is_the_same_twice_and_on_ten_times_the_text(tmp_path, corpus):
     (tmp_path / "ten.txt").write_text((corpus.read_text() + "\n") * 10)
     for name, source, threads in (("a", corpus, 1), ("b", corpus, 2), ("c", tmp_path / "ten.txt", 3)):
         run(
@@ -154,7 +154,7 @@ def test_t10_the_vocabulary_is_the_same_twice_and_on_ten_times_the_text(tmp_path
     assert model.vocab_size(model.load_tokenizer(str(tmp_path / "a"))) == 400
 
 
-def test_t10_the_sample_is_bounded_and_from_everywhere(monkeypatch):
+def test_the_sample_is_bounded_and_from_everywhere(monkeypatch):
     monkeypatch.setattr(prepare_data, "_SAMPLE", 20_000)
     lines = [f"{i:08d}" for i in range(10_000)]
     sample = prepare_data.sample_lines(lines)

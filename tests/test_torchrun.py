@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds torchrun'
 ENDLESS = 10**6
 
 
-def test_r8_sigterm_to_torchrun_saves_and_leaves(tmp_path, command):
+def test_sigterm_to_torchrun_saves_and_leaves(tmp_path, command):
     launch = torchrun(*command(tmp_path, steps=ENDLESS))
     launch.until(lambda: len(records(tmp_path)) > 2)
     workers = launch.workers()
@@ -37,7 +37,7 @@ def test_workers_go_with_a_killed_launcher(tmp_path, shards):
     assert len(workers) == 2 and not left
 
 
-def test_r9_a_frozen_worker_ends_the_job_at_the_timeout(tmp_path, command):
+def test_a_frozen_worker_ends_the_job_at_the_timeout(tmp_path, command):
     launch = start(*command(tmp_path), "--timeout", 5, ranks=2, prelude=samples.signal_at_step(3, "SIGSTOP", rank=1))
     launch.until(lambda: launch.codes[0] is not None)
     assert launch.codes[0] == 1 and "silent past --timeout" in launch.output and len(records(tmp_path)) == 2
@@ -58,7 +58,7 @@ def kill_a_worker_and_compare(tmp_path, command, launches):
     assert [record["step"] for record in records(tmp_path / "hit")] == list(range(1, 61))
 
 
-def test_r9_max_restarts(tmp_path, command):
+def test_max_restarts(tmp_path, command):
     launcher = ["--nproc_per_node", 2, "--max_restarts", 1]
     launch = torchrun(*command(tmp_path / "hit", steps=60), "--save_interval", 5, launcher=launcher)
     kill_a_worker_and_compare(tmp_path, command, [launch])

@@ -37,7 +37,7 @@ def test_the_sample_marks_replacements_and_calls(job_for, shards, pretrained, ca
     electra.discriminator.rtd_out.bias.data -= electra.eval()(batch, torch.ones(2))[2][0, 1:6].mean()
     calls, corrupted = electra(batch, torch.ones(2))[2:]
     pretrain_electra.evaluate(electra, corpus, job, 3)
-    [line] = capsys.readouterr().out.splitlines()
+    line = capsys.readouterr().out
     words, text = line.partition("): ")[2].split(), batch.ids[0] > 4
     assert [word.endswith("*") for word in words] == (calls[0, text] > 0).tolist() and "*" in "".join(words)
     for ids, kept in ((batch.ids, r"\1"), (corrupted, r"\2")):
