@@ -88,7 +88,7 @@ def compare(job: dict[str, tuple[Any, ...]], turns: int) -> None:
         products["our matmul"] = ("matrix_products", dtype, "settings")
     for name, arguments in (job | products).items():
         pipes[name], theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs, *arguments)).start()
+        context.Process(target=_serve, args=(theirs, *arguments), daemon=not CUDA).start()
         theirs.close()
         pipes[name].send(1)
         if not CUDA:

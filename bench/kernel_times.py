@@ -1,6 +1,6 @@
 """On a GPU: times each Triton kernel beside torch's ways of doing its work, and counts a step's launches.
 
-    python bench/kernels.py
+    python bench/kernel_times.py
 
 Attention and the head run forward and backward, in bfloat16. Each time is that of a CUDA graph, so Python is left out.
 """
