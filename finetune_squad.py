@@ -8,14 +8,12 @@ The same command, run again, resumes.
 """
 
 import argparse
-import gzip
 import json
 import math
 import re
 import string
 import sys
 import unicodedata
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,7 +30,6 @@ from tqdm import tqdm
 
 from model import (
     COUNT,
-    PRESETS,
     UNSPACED,
     WHOLE,
     Config,
@@ -47,6 +44,7 @@ from model import (
     as_namespace,
     checkpoint_contents,
     clean_exit,
+    each_seed,
     fingerprint,
     flag,
     layerwise_optimizer,
@@ -56,20 +54,22 @@ from model import (
     load_model,
     mean_over,
     memory_advice,
-    nearest_preset,
     newest_checkpoint,
     number,
     read_checkpoint,
     read_flags,
     read_json,
+    read_text,
     recipe_of,
+    report_medians,
     save_model,
     say,
     shuffled_batches,
     special_ids,
-    users_files,
+    whole_characters,
+    with_defaults,
     with_dropout,
-    write_json,
+    write_result,
 )
 
 _CPU_PREDICTION_TOKENS = 1024  # a pass; more than in training, since all windows are sorted and so padded less
@@ -80,10 +80,7 @@ _WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_leng
 class Settings(FinetuningSettings):
     """Each field is a flag. A resumed run must repeat all that aren't marked free."""
 
-    model_name: str | None = flag(
-        None, "the preset of the rates (default: the nearest)", list(PRESETS), free=True, group="the model"
-    )
-    qa_head: Literal["paper", "linear"] = flag(None, "the head (default: the model's own, else the paper's)")
+    qa_head: Literal["paper", "linear"] = flag(None, "default: the model's own, else the paper's", group="the model")
     untunable_depth: int = flag(0, "if above 0, freeze the embeddings and this many layers", number(int, "[-1, inf)"))
 
     train_file: Path = flag(
@@ -153,8 +150,6 @@ def _planned(given: dict[str, Any]) -> Settings:
         raise UserError(f"--all_evaluate finds no checkpoints in {args.output_dir}; give a fine-tuning run's folder")
     if (args.question is None) != (args.context is None):
         raise UserError("--question and --context go together")
-    if args.backbone_path and args.param_checkpoint:
-        raise UserError("give --backbone_path or --param_checkpoint, not both")
     return replace(args, do_train=do_train, do_eval=do_eval, train_file=train_file, dev_file=dev_file)
 
 
@@ -169,18 +164,11 @@ def _finished_recipe(args: Settings) -> dict[str, Any]:
 
 
 def _model_source(args: Settings, finished: dict[str, Any]) -> str:
-    if args.do_train and list_checkpoints(args.output_dir):
-        return str(args.output_dir)  # a run that resumes
     if finished and not args.param_checkpoint:
         named, started_from = args.backbone_path, finished.get("backbone_path")
         if not named or (started_from and Path(named).resolve() == Path(started_from).resolve()):
             return str(args.output_dir / "model")
-    if source := args.param_checkpoint or args.backbone_path:
-        # A fine-tuning run stands for its model folder, which has the tuned no-answer threshold.
-        return str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source
-    if args.model_name and args.model_name.startswith("google_electra_"):
-        return f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator"
-    raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
+    return args.model_source(args.do_train)
 
 
 def _refuse_ignored(given: dict[str, Any], args: Settings, finished: dict[str, Any]) -> None:
@@ -205,7 +193,10 @@ def _refuse_ignored(given: dict[str, Any], args: Settings, finished: dict[str, A
         repeated = {name for name in finished if recipe.get(name) == finished[name]} | (
             {"train_file"} if finished else set()
         )
-        refuse((training | {"train_file"}) - repeated, "nothing is trained without --do_train and questions for it")
+        refuse(
+            (training | {"train_file", "seeds"}) - repeated,
+            "nothing is trained without --do_train and questions for it",
+        )
         idle |= set() if finished else _PACE_THE_TRAINING
     elif not args.do_eval:  # as in a command that is to be repeated with --do_eval
         answers = args.predict_file or args.question is not None
@@ -217,19 +208,14 @@ def _refuse_ignored(given: dict[str, Any], args: Settings, finished: dict[str, A
 def _resolved(args: Settings, saved: SavedModel, labelled: list["Question"]) -> Settings:
     """Settle the flags that depend on the model or the data."""
     config = saved.config
-    preset = PRESETS[args.model_name] if args.model_name else nearest_preset(config)
     trained = saved.info.get("trained_length", min(512, config.max_position_embeddings))
     may_abstain = args.null_threshold is not None or ("null_threshold" in saved.info and not args.do_train)
     unanswerable = not all(question.answers for question in labelled)
     defaults: dict[str, Any] = {name: saved.info.get(name, default) for name, default in _WINDOW_DEFAULTS.items()}
-    defaults |= {
-        "lr": preset.squad_lr,
-        "layerwise_decay": preset.squad_layerwise_decay,
-        "max_seq_length": max(8, trained),
-    }
+    defaults |= args.preset_rates(config) | {"max_seq_length": max(8, trained)}
     defaults["qa_head"] = "linear" if "head.qa_outputs.bias" in saved.weights else "paper"
     defaults["version"] = "2.0" if may_abstain or unanswerable else "1.1"
-    args = replace(args, **{name: x for name, x in defaults.items() if getattr(args, name) is None})
+    args = with_defaults(args, defaults)
 
     if args.max_seq_length > config.max_position_embeddings:
         raise UserError(
@@ -256,21 +242,15 @@ class Question:
     start: int | None = None  # of the first answer in the context, as the file gives it
 
 
-@users_files()
 def _read_json_values(path: Path) -> list[Any]:
-    """The one value in a JSON file, or the many in JSON Lines; gzip and any Unicode encoding are recognised."""
-    data = path.read_bytes()
+    """The one value in a JSON file, or the many in JSON Lines."""
+    text, decoder, content = read_text(path), json.JSONDecoder(strict=False), re.compile(r"[^\s\ufeff]")
+    values, end = [], 0
     try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text = data.decode(json.detect_encoding(data))
-        decoder, content, values, end = json.JSONDecoder(strict=False), re.compile(r"[^\s\ufeff]"), [], 0
         while match := content.search(text, end):
             value, end = decoder.raw_decode(text, match.start())
             values.append(value)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}, is not UTF-8 text; save the file as UTF-8") from None
-    except (ValueError, RecursionError, EOFError, OSError, zlib.error) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not whole JSON or JSON Lines ({error}); mend it, or fetch it again") from None
     return values
 
@@ -281,12 +261,7 @@ def _field(record: Any, name: str, kind: type, where: str) -> Any:
             f"{where} needs the field {name!r}, a {'list' if kind is list else 'string'}. A file holds "
             "SQuAD's nested JSON, MRQA, or records with question, context and answers"
         )
-    return _whole_characters(record[name]) if kind is str else record[name]
-
-
-def _whole_characters(text: str) -> str:
-    """Half a surrogate pair can be neither tokenized nor written. Its stand-in keeps every offset."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return whole_characters(record[name]) if kind is str else record[name]
 
 
 def _flatten(node: Any, where: str, depth: int = 0) -> Iterator[tuple[str, Any, str]]:
@@ -321,7 +296,7 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
             ]
             texts, starts = [item["text"] for item in items], [item.get("answer_start") for item in items]
         start = int(float(starts[0])) if starts and starts[0] not in (None, "") else None
-        texts = [_whole_characters(text) for text in texts if text != ""]
+        texts = [whole_characters(text) for text in texts if text != ""]
         if not texts and record.get("is_impossible") is False:
             texts = [""]  # an empty answer, which is rejected later
         return texts, start
@@ -800,15 +775,13 @@ def _answer_file(
     args = job.args
     predictions = predict(_build_reader(saved, job), windows, special_ids(saved.tokenizer).sep, job)
     texts = answer_texts(questions, predictions, _threshold(saved, args))
-    if prefix is not None and args.output_dir and job.rank == 0:
-        with users_files():
-            args.output_dir.mkdir(parents=True, exist_ok=True)
-        write_json(args.output_dir / f"{prefix}predictions.json", texts)
+    if prefix is not None and args.output_dir:
+        write_result(args.output_dir / f"{prefix}predictions.json", texts)
         best = (
             [_describe(q, a) for a in p.answers[: args.n_best_size]]
             for q, p in zip(questions, predictions, strict=True)
         )
-        write_json(args.output_dir / f"{prefix}nbest_predictions.json", dict(zip(texts, best, strict=True)))
+        write_result(args.output_dir / f"{prefix}nbest_predictions.json", dict(zip(texts, best, strict=True)))
         say(f"wrote {len(texts):,} answers to {args.output_dir / f'{prefix}predictions.json'}")
     if any(question.answers is None for question in questions):
         return {}
@@ -837,8 +810,7 @@ def _evaluate(
             say(f"saving the no-answer threshold {saved.info['null_threshold']:.4f} with {own}")
         if saved.info != before and job.rank == 0:
             save_model(own, saved)
-    if job.rank == 0:
-        write_json(args.output_dir / "results.json", results)
+    write_result(args.output_dir / "results.json", results)
     return results
 
 
@@ -849,12 +821,11 @@ def _evaluate_checkpoints(questions: list[Question], windows: list[Window], metr
         say(f"{file.name}: {json.dumps(each[file.name])}")
     best = max(each, key=lambda name: each[name][metric])
     say(f"best checkpoint: {best}")
-    if job.rank == 0:
-        write_json(job.args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
+    write_result(job.args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
 
 
 def _answer_one(saved: SavedModel, text: str, context: str, job: Job[Settings]) -> str:
-    one = [Question("0", _whole_characters(text), _whole_characters(context), None)]
+    one = [Question("0", whole_characters(text), whole_characters(context), None)]
     windows, sep = make_windows(one, saved.tokenizer, job.args)[0], special_ids(saved.tokenizer).sep
     predictions = predict(_build_reader(saved, job), windows, sep, job)
     return answer_texts(one, predictions, _threshold(saved, job.args))["0"]
@@ -880,6 +851,33 @@ def _train_or_resume(saved: SavedModel, windows: list[Window], job: Job[Settings
     return run
 
 
+def _carry_out(
+    saved: SavedModel, training: list[Question], dev: list[Question], test: list[Question], job: Job[Settings]
+) -> dict[str, float]:
+    """Train, evaluate, predict and answer, as far as the plan has those. Returns any scores."""
+    args, results = job.args, {}
+    windows = _checked_windows(args.train_file, training, saved.tokenizer, args, training=True) if training else []
+    dev_windows = _checked_windows(args.dev_file, dev, saved.tokenizer, args) if dev else []
+    run = _train_or_resume(saved, windows, job) if training else None
+    if run:
+        saved = load_model(str(run.folder / "model"))
+    if dev and run and run.finished and (run.folder / "results.json").exists():
+        results = read_json(run.folder / "results.json")
+    elif dev:
+        say(f"scoring {saved.source} as SQuAD {args.version}")
+        results = _evaluate(saved, dev, dev_windows, job)
+    if run and not run.finished:
+        if results:
+            run.log(run.saved_step, "valid", results)
+        run.finish()
+    if test:
+        prefix = "test_" if args.do_eval or (args.output_dir / "results.json").exists() else ""
+        _answer_file(saved, test, make_windows(test, saved.tokenizer, args)[0], job, prefix)
+    if args.question is not None:
+        say(_answer_one(saved, args.question, args.context or "", job) or "(no answer)")
+    return results
+
+
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     given = read_flags(Settings, __doc__, argv)
@@ -893,27 +891,11 @@ def main(argv: list[str] | None = None) -> None:
     training = read_questions(args.train_file, labelled=True) if args.do_train else []
     dev = read_questions(args.dev_file, labelled=True) if args.do_eval else []
     test = [replace(q, answers=None) for q in read_questions(args.predict_file, False)] if args.predict_file else []
-    saved = load_model(_model_source(args, finished))
-    args = _resolved(args, saved, training + dev)
-    windows = _checked_windows(args.train_file, training, saved.tokenizer, args, training=True) if training else []
-    dev_windows = _checked_windows(args.dev_file, dev, saved.tokenizer, args) if dev else []
-    job = Job(args)
-
-    run = _train_or_resume(saved, windows, job) if training else None
-    if run:
-        saved = load_model(str(run.folder / "model"))
-    if dev and not (run and run.finished and (run.folder / "results.json").exists()):
-        say(f"scoring {saved.source} as SQuAD {args.version}")
-        results = _evaluate(saved, dev, dev_windows, job)
-        if run and not run.finished:
-            run.log(run.saved_step, "valid", results)
-    if run and not run.finished:
-        run.finish()
-    if test:
-        prefix = "test_" if args.do_eval or (args.output_dir / "results.json").exists() else ""
-        _answer_file(saved, test, make_windows(test, saved.tokenizer, args)[0], job, prefix)
-    if args.question is not None:
-        say(_answer_one(saved, args.question, args.context or "", job) or "(no answer)")
+    job, scores = Job(args), []
+    for one in each_seed(args):
+        saved = load_model(_model_source(one, finished))
+        scores.append(_carry_out(saved, training, dev, test, job.with_settings(_resolved(one, saved, training + dev))))
+    report_medians(args, scores)
 
 
 # ---- For programs with a loop of their own ---------------------------------------------------------------------------

@@ -7,12 +7,14 @@ is files and processes: tokenizers, model folders, checkpoints, flags, the job a
 import argparse
 import ast
 import contextlib
+import copy
 import ctypes
 import errno
 import fcntl
 import functools
 import gc
 import glob
+import gzip
 import importlib.util
 import itertools
 import json
@@ -24,6 +26,7 @@ import shlex
 import shutil
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import textwrap
@@ -780,7 +783,9 @@ class Generator(nn.Module):
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor, positions: Tensor) -> Tensor:
         x = self.encoder(ids, segments, real)
-        x = x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1]))  # [batch, slots, hidden]
+        return self.logits(x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1])))  # of [batch, slots, hidden]
+
+    def logits(self, x: Tensor) -> Tensor:
         padding = -len(self.lm_bias) % _VOCAB_BLOCK
         table = F.pad(self.encoder.embeddings.word.weight, (0, 0, 0, padding))
         bias = F.pad(self.lm_bias, (0, padding), value=-math.inf)
@@ -862,6 +867,7 @@ class Optimizer:
         scale_loss: bool = False,
         multipliers: dict[str, float] | None = None,  # of the rate, by parameter name
         muon: bool = False,
+        bias_correction: bool = False,  # as in torch's and transformers' AdamW
     ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.max_grad_norm = args.max_grad_norm or math.inf
@@ -880,8 +886,8 @@ class Optimizer:
             else:
                 multiplier *= _MUON_ADAM_RATE if muon else 1
                 groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
-                late = torch.tensor(1e9, device=device)  # a count of steps that makes AdamW's bias correction 1
-                self._state[name] = {"step": late, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+                steps = torch.tensor(0.0 if bias_correction else 1e9, device=device)  # so late that it corrects nothing
+                self._state[name] = {"step": steps, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
         self.adam = torch.optim.AdamW(
             [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
             betas=(args.adam_betas[0], args.adam_betas[1]),
@@ -969,7 +975,12 @@ class Optimizer:
 
 
 def layerwise_optimizer(
-    model: nn.Module, args: AdamSettings, decay: float, scale_loss: bool = False, frozen_layers: int = 0
+    model: nn.Module,
+    args: AdamSettings,
+    decay: float,
+    scale_loss: bool = False,
+    frozen_layers: int = 0,
+    bias_correction: bool = False,
 ) -> Optimizer:
     """For a model with an `encoder`: the rate falls from the head down, and the lowest layers may be frozen."""
     encoder: Any = model.encoder
@@ -979,7 +990,7 @@ def layerwise_optimizer(
         parameter.requires_grad_(frozen_layers <= 0 or depth > frozen_layers)
         # The top layer gets the decay squared. That is a slip in the paper's code, but its scores come from it.
         multipliers[name] = decay ** (len(encoder.layers) + 2 - depth)
-    return Optimizer(model, args, scale_loss, multipliers)
+    return Optimizer(model, args, scale_loss, multipliers, bias_correction=bias_correction)
 
 
 # ==== FILES AND PROCESSES =============================================================================================
@@ -1193,6 +1204,34 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object; restore it from its source")
     return value
+
+
+_MAX_TEXT_BYTES = 2**30  # of a file that is read whole, once it is unpacked
+
+
+@users_files()
+def read_text(path: Path) -> str:
+    """A whole file, gzipped or not, in UTF-8 or in the Unicode form that its byte-order mark names."""
+    with open(path, "rb") as raw:
+        file: Any = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+        try:
+            if raw.seekable():  # measured before any of it is held
+                file.seek(_MAX_TEXT_BYTES)
+                if file.read(1):
+                    raise UserError(f"{path} holds more than {_MAX_TEXT_BYTES:,} bytes; split it, or give another file")
+                file.seek(0)
+            data = file.read()
+            return data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise UserError(f"{path}, line {line}, is not UTF-8 text; save the file as UTF-8") from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UserError(f"{path} is cut short or damaged ({error}); fetch it again") from None
+
+
+def whole_characters(text: str) -> str:
+    """Half a surrogate pair can be neither tokenized nor written. Its stand-in keeps every offset."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def check_format(record: dict[str, Any], path: Path) -> None:
@@ -1457,6 +1496,7 @@ _OLD_SPELLINGS = {
     r"^(bert\.)?(?=embeddings|encoder)": "electra.",
     r"^cls\.predictions\.transform": "generator_predictions",
     r"^cls\.predictions\.bias": "generator_lm_head.bias",
+    r"^bert\.pooler": "pooler",
     r"\.gamma$": ".weight",
     r"\.beta$": ".bias",
 }
@@ -1509,6 +1549,7 @@ class SavedModel:
     info: dict[str, Any]
     source: str = ""
     others: dict[str, Tensor] = field(default_factory=dict)  # a folder's further weights, under its own names
+    described: dict[str, Any] = field(default_factory=dict)  # all of a folder's config.json
 
     def fingerprint(self) -> str:
         weights = self.weights | self.others
@@ -1529,6 +1570,16 @@ class SavedModel:
         if unused := [name for name in held if name not in needed]:
             say(f"unused weights: {', '.join(unused)}")
         return [name for name in needed if name not in held]
+
+
+def without_weights(saved: SavedModel, prefixes: tuple[str, ...]) -> SavedModel:
+    """The model without another task's head."""
+    weights, others = (
+        {k: x for k, x in held.items() if not k.startswith(prefixes)} for held in (saved.weights, saved.others)
+    )
+    if dropped := [name for name in saved.weights | saved.others if name.startswith(prefixes)]:
+        say(f"unused weights: {', '.join(dropped)}")
+    return replace(saved, weights=weights, others=others)
 
 
 def _config_from(values: dict[str, Any], source: object) -> Config:
@@ -1628,14 +1679,14 @@ def _read_model_folder(folder: Path, source: str) -> SavedModel:
         _require_same_network(info.pop("probe"), settings, weights, source)
     elif not changed and _probe(config, []):
         say(f"warning: {source} is a plain ELECTRA or BERT, and this model.py computes a changed Encoder")
-    return SavedModel(config, weights, load_tokenizer(str(folder)), info, source, others)
+    return SavedModel(config, weights, load_tokenizer(str(folder)), info, source, others, settings)
 
 
 @users_files()
 def save_model(folder: Path, saved: SavedModel) -> None:
     """Write a folder that transformers' Auto classes load, or that they refuse if they would compute something else.
 
-    config.json comes last, and marks the folder as whole.
+    config.json comes last, and marks the folder as whole. `info["transformers"]` holds any further entries for it.
     """
     config, tokenizer, weights = saved.config, saved.tokenizer, saved.weights | saved.others
     settings = {"hidden_act": "gelu", **asdict(config), "pad_token_id": special_ids(tokenizer).pad}
@@ -1645,8 +1696,11 @@ def save_model(folder: Path, saved: SavedModel) -> None:
         say(f"note: this model.py's {next(iter(probe))} is not ELECTRA's, so {folder} is a changed network. {usage}")
     else:
         title = next((name for key, name in _ARCHITECTURES.items() if key in weights), "ElectraModel")
-        settings |= {"model_type": "electra", "architectures": [title]}
-        weights, usage = to_transformers(weights, config), f"Load it with transformers' `{title}`."
+        settings |= {"model_type": "electra", "architectures": [title]} | saved.info.get("transformers", {})
+        title, weights = settings["architectures"][0], to_transformers(weights, config)
+        usage = f"Load it with transformers' `{title}`."
+        if settings["model_type"] == "bert":
+            weights = {re.sub(r"^electra\.|^(?=pooler)", "bert.", name): x for name, x in weights.items()}
     folder.mkdir(parents=True, exist_ok=True)
     write_safetensors(folder / "model.safetensors", weights)
     write_text(folder / "tokenizer.json", tokenizer.to_str())
@@ -1665,7 +1719,8 @@ def save_model(folder: Path, saved: SavedModel) -> None:
 
 def _card(saved: SavedModel) -> str:
     sections = {"model": {name: x for name, x in saved.info.items() if not isinstance(x, dict)}}
-    sections |= {name: x for name, x in saved.info.items() if isinstance(x, dict)} | {"shape": asdict(saved.config)}
+    sections |= {name: x for name, x in saved.info.items() if isinstance(x, dict) and name != "transformers"}
+    sections["shape"] = asdict(saved.config)
     text = ""
     for title, facts in sections.items():
         text += f"\n## {title.capitalize()}\n\n"
@@ -1910,12 +1965,16 @@ class TrainingSettings(AdamSettings):
             raise UserError(f"--gpus {self.gpus} is not a list of device numbers, as 0,1")
 
 
+_AnySettings = TypeVar("_AnySettings", bound=TrainingSettings)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FinetuningSettings(TrainingSettings):
     backbone_path: str | None = flag(
         None, "a model folder, run, checkpoint or hub name to fine-tune", metavar="MODEL", group="the model"
     )
     param_checkpoint: str | None = flag(None, "a fine-tuned model, to use or to train further", metavar="MODEL")
+    model_name: str | None = flag(None, "the preset of the rates (default: the nearest)", list(PRESETS), free=True)
     epochs: float = flag(
         2.0, "passes over the rows, unless --num_train_steps is given", POSITIVE, group="the optimiser"
     )
@@ -1925,13 +1984,38 @@ class FinetuningSettings(TrainingSettings):
     )
     num_train_steps: int = flag(None, "updates in all (default: by --epochs)")
     global_batch_size: int | None = flag(None, "rows per update, over all processes (default: 32)")
+    seeds: int | None = flag(None, "train this many times, into OUTPUT_DIR/seed-0 and so on", COUNT, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backbone_path and self.param_checkpoint:
+            raise UserError("give --backbone_path or --param_checkpoint, not both")
+
+    def model_source(self, training: bool) -> str:
+        """Where the model comes from. A run that resumes needs only its checkpoint."""
+        if training and list_checkpoints(self.output_dir):
+            return str(self.output_dir)
+        if source := self.param_checkpoint or self.backbone_path:
+            # A fine-tuning run stands for its model folder, which may hold more, such as a tuned threshold.
+            return str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source
+        if self.model_name and self.model_name.startswith("google_electra_"):
+            return f"google/electra-{self.model_name.removeprefix('google_electra_')}-discriminator"
+        raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
+
+    def preset_rates(self, config: Config) -> dict[str, float]:
+        """The paper's, for --model_name or for the preset that is nearest in size."""
+
+        def distance(name: str) -> float:
+            sizes = [shape.num_hidden_layers * shape.hidden_size**2 for shape in (PRESETS[name].config, config)]
+            return max(sizes) / min(sizes)
+
+        preset = PRESETS[self.model_name or min(PRESETS, key=distance)]
+        return {"lr": preset.squad_lr, "layerwise_decay": preset.squad_layerwise_decay}
 
 
-def nearest_preset(config: Config) -> Preset:
-    def size(config: Config) -> float:
-        return math.log(config.num_hidden_layers * config.hidden_size**2)
-
-    return min(PRESETS.values(), key=lambda preset: abs(size(preset.config) - size(config)))
+def with_defaults(args: _AnySettings, defaults: dict[str, Any]) -> _AnySettings:
+    """Settle the settings that are still None."""
+    return replace(args, **{name: x for name, x in defaults.items() if getattr(args, name) is None})
 
 
 def plain_values(value: Any) -> Any:
@@ -2050,6 +2134,12 @@ class Job(Generic[_Settings]):
         elif cpu_bfloat16 and not checkpoint and self.device.type == "cpu":
             native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
             self.dtype = torch.bfloat16 if all(self.gather(native)) else torch.float32
+
+    def with_settings(self, args: _AnySettings) -> "Job[_AnySettings]":
+        """The same processes and clock, for another run."""
+        job: Any = copy.copy(self)
+        job.args = args
+        return job
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -2416,6 +2506,9 @@ def _die_with_launcher(launcher: int) -> None:
 # ---- The run: resuming, logging, saving and stopping -----------------------------------------------------------------
 
 
+_AnyFinetuning = TypeVar("_AnyFinetuning", bound=FinetuningSettings)
+
+
 class Stopped(SystemExit):
     """A signal or --max_minutes ended the run, and all is saved. It ends the script as a success."""
 
@@ -2613,13 +2706,13 @@ class Run:
     def export(self) -> None:
         """After the steps, write a model of one network to the run's folder `model`."""
         if self._writer:
-            [values] = self._contents["configs"].values()
-            config, tokenizer = (
-                _config_from(values, self.folder),
-                parse_tokenizer(self._contents["tokenizer"], self.folder),
-            )
-            save_model(self.folder / "model", SavedModel(config, self._model.state_dict(), tokenizer, self._info()))
+            self._export()
         wait_for_ranks()  # they may read it next
+
+    def _export(self) -> None:
+        [values] = self._contents["configs"].values()
+        config, tokenizer = _config_from(values, self.folder), parse_tokenizer(self._contents["tokenizer"], self.folder)
+        save_model(self.folder / "model", SavedModel(config, self._model.state_dict(), tokenizer, self._info()))
 
     def _write_settings(self) -> None:
         if not self._writer:
@@ -2706,9 +2799,50 @@ class Run:
         wait_for_ranks()  # a rank that left early could get the writer killed
         self.saved_step = step
 
-    def finish(self) -> None:
+    def finish(self, scores: dict[str, float] | None = None) -> None:
+        """Mark the run as done. Any `scores` go into the log and the exported model's card."""
+        if scores and self._writer:
+            self.log(self.saved_step, "valid", scores)
+            self._contents["info"] = self._contents["info"] | {"scores": scores}
+            self._export()
         if self._writer:
             write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
+
+
+def each_seed(args: _AnyFinetuning) -> list[_AnyFinetuning]:
+    """The settings of each run that --seeds asks for, or else these."""
+    if not args.seeds:
+        return [args]
+    if list_checkpoints(args.output_dir):
+        raise UserError(f"{args.output_dir} holds a single run; give --seeds another --output_dir")
+    seeds = range(args.seed, args.seed + args.seeds)
+    return [replace(args, seed=seed, output_dir=args.output_dir / f"seed-{seed}") for seed in seeds]
+
+
+def conclude(run: Run | None, scores: dict[str, float], args: TrainingSettings) -> dict[str, float]:
+    """Finish a run that has just trained, and show and write any scores."""
+    if run and not run.finished:
+        run.finish(scores)
+    if scores:
+        say(json.dumps(scores))
+        write_result(args.output_dir / "results.json", scores)
+    return scores
+
+
+def report_medians(args: FinetuningSettings, runs: list[dict[str, float]]) -> None:
+    """Under --seeds, the scores as the paper reports them."""
+    if args.seeds and all(runs):
+        medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        say(f"medians of {len(runs)} runs:\n{json.dumps(medians)}")
+        write_result(args.output_dir / "results.json", medians | {"runs": runs})
+
+
+@users_files()
+def write_result(path: Path, value: object) -> None:
+    """JSON that every rank knows and one writes."""
+    if dist.get_rank() == 0:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, value)
 
 
 def _cell(x: float) -> str:

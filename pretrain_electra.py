@@ -109,23 +109,26 @@ class Settings(TrainingSettings):
     eval_interval: int = flag(1000, "steps between held-out evaluations", COUNT, free=True, group="the run")
     no_cuda_graph: bool = flag(False, "launch each step from Python, not as a replay", free=True, group="devices")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.objective == "mlm" and self.init_discriminator and self.init_generator:
+            raise UserError("--objective mlm trains one network; give only one of the two --init flags")
 
-def read_settings(
-    argv: list[str] | None = None, kind: type[Settings] = Settings, doc: str | None = __doc__
-) -> Settings:
-    """The flags, with the preset's values for those that aren't given."""
-    given = read_flags(kind, doc, argv)
-    name = given["model_name"] = given.get("model_name", "small").removeprefix("google_electra_")
+
+def with_preset(given: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, and the preset's values for the others."""
+    name = given.get("model_name", "small").removeprefix("google_electra_")
     preset = PRESETS[name]
     defaults = {
         key: getattr(preset, key) for key in ("generator_units_scale", "warmup_steps", "num_train_steps", "mask_prob")
     }
     defaults["lr"] = preset.muon_lr if given.get("optimizer") == "muon" else preset.lr
     defaults |= {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
-    args = kind(**defaults | given)
-    if args.objective == "mlm" and args.init_discriminator and args.init_generator:
-        raise UserError("--objective mlm trains one network; give only one of the two --init flags")
-    return args
+    return defaults | given | {"model_name": name}
+
+
+def read_settings(argv: list[str] | None = None) -> Settings:
+    return Settings(**with_preset(read_flags(Settings, __doc__, argv)))
 
 
 # ---- Data ------------------------------------------------------------------------------------------------------------
@@ -272,10 +275,6 @@ class Batch(NamedTuple):
     used: Tensor  # [rows, slots]
     uniforms: Tensor  # [rows, slots], which pick the samples
 
-    def totals(self) -> Tensor:
-        """The used slots and the real tokens."""
-        return torch.stack([self.used.sum(), self.real.sum()]).float()
-
     def split(self, rows: int) -> Iterator["Batch"]:
         return map(Batch._make, zip(*(field.split(rows) for field in self), strict=True))
 
@@ -333,30 +332,33 @@ class Electra(nn.Module):
 
         Also the metrics as `summarise` takes them, and the discriminator's logits and input [rows, length].
         """
-        slots, tokens = totals + 1e-6
+        totals = totals + 1e-6
         self.metrics = {}
-        gen_loss, corrupted = self.generate(batch, slots)
+        gen_loss, corrupted = self.generate(batch, totals)
         loss, calls = self.gen_weight * gen_loss, torch.zeros_like(corrupted)
         if self.discriminator is not None:
-            disc_loss, calls = self.discriminate(batch, corrupted, tokens)
+            disc_loss, calls = self.discriminate(batch, corrupted, totals)
             loss = loss + self.disc_weight * disc_loss
         return loss, _flat_sums(self.metrics, batch), calls.detach(), corrupted
 
-    def generate(self, batch: Batch, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def totals(self, batch: Batch) -> Tensor:
+        return torch.stack([batch.used.sum(), batch.real.sum()]).float()
+
+    def generate(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor]:
         """The generator's loss, and the rows with its samples in the masked places."""
         targets = batch.ids.gather(1, batch.positions)
         logits = self.generator(batch.masked_ids, batch.segments, batch.real, batch.positions)  # [rows, slots, vocab]
-        head = fused_loss_and_sample if self.generator.encoder.fused else loss_and_sample
+        head = fused_loss_and_sample if (self.discriminator or self.generator).encoder.fused else loss_and_sample
         losses, samples, correct = head(logits, targets, batch.uniforms, self.temperature, self.disallow_correct)
         self.metrics["gen_loss"] = mean_over(losses, batch.used)
         self.metrics["gen_accuracy"] = mean_over(correct, batch.used)
         corrupted = batch.ids.scatter(1, batch.positions, samples.where(batch.used, targets))
-        return (losses * batch.used).sum() / slots, corrupted
+        return (losses * batch.used).sum() / totals[0], corrupted
 
-    def discriminate(self, batch: Batch, corrupted: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def discriminate(self, batch: Batch, corrupted: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
         """The discriminator's loss and logits."""
         calls = self.discriminator(corrupted, batch.segments, batch.real)  # [rows, length]
-        return self.judge(calls, corrupted != batch.ids, batch.real) / tokens, calls
+        return self.judge(calls, corrupted != batch.ids, batch.real) / totals[1], calls
 
     def judge(self, calls: Tensor, replaced: Tensor, counted: Tensor) -> Tensor:
         """The summed loss of the calls at the positions that count."""
@@ -366,6 +368,12 @@ class Electra(nn.Module):
         self.metrics["disc_precision"] = mean_over(replaced, (calls > 0) & counted)
         self.metrics["disc_recall"] = mean_over(calls > 0, replaced & counted)
         return (losses * counted).sum()
+
+    def flops_per_token(self, length: int, mask_prob: float) -> float:
+        flops = sum(config.flops(length) for config in self.configs.values()) / length
+        if generator := self.configs.get("generator"):
+            flops += 6 * mask_prob * generator.embedding_size * (generator.hidden_size + generator.vocab_size)
+        return flops + (6 * self.config.hidden_size**2 if self.discriminator else 0)
 
 
 _Kind = Callable[[dict[str, Config], Any], Electra]  # Electra, or a subclass of it
@@ -477,7 +485,7 @@ def evaluate(model: Electra, corpus: Corpus, job: Job[Settings], micro: int) -> 
     rows = range(min(corpus.valid.rows, max(1, _EVAL_TOKENS // corpus.length)))
     firsts = range(0, max(1, len(rows)), micro * job.world)
     batches = [load_batch(corpus, corpus.valid, rows[i + job.rank * micro :][:micro], micro, job, 0) for i in firsts]
-    totals = job.add_up(torch.stack([batch.totals() for batch in batches]).sum(0)) / (len(batches) * job.world)
+    totals = job.add_up(torch.stack([model.totals(batch) for batch in batches]).sum(0)) / (len(batches) * job.world)
     sums: dict[str, Tensor] = {}
     histogram = torch.zeros(2, _AUC_BINS, dtype=torch.float64, device=job.device)
     for batch in batches:
@@ -495,13 +503,6 @@ def evaluate(model: Electra, corpus: Corpus, job: Job[Settings], micro: int) -> 
         kept, replaced = job.add_up(histogram)
         metrics["disc_auc"] = float((replaced * (kept.cumsum(0) - kept / 2)).sum() / (kept.sum() * replaced.sum()))
     return metrics
-
-
-def _flops_per_token(model: Electra, length: int, mask_prob: float) -> float:
-    generator = model.configs["generator"]
-    heads = mask_prob * generator.embedding_size * (generator.hidden_size + generator.vocab_size)
-    heads += model.config.hidden_size**2 if model.discriminator else 0
-    return sum(config.flops(length) for config in model.configs.values()) / length + 6 * heads
 
 
 def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_steps: int) -> None:
@@ -524,7 +525,7 @@ def _update(
 ) -> dict[str, Tensor]:
     """One step on this rank's share of the global batch. Returns its metrics, the gradient's norm and the tokens."""
     model = getattr(network, "module", network)  # inside DDP, if there are several ranks
-    totals = job.add_up(batch.totals())  # the losses average over the global batch, however it is divided
+    totals = job.add_up(model.totals(batch))  # the losses average over the global batch, however it is divided
     sums: dict[str, Tensor] = {}
     step_loss = torch.zeros((), device=job.device)
     for part in job.passes(network, batch.split(micro)):
@@ -569,7 +570,7 @@ def _tuned_step(
         job.compile(model)
 
     def make_step() -> Callable[..., dict[str, Tensor]]:
-        network = job.parallel(model, lambda ddp: ddp(sample, sample.totals())[0])
+        network = job.parallel(model, lambda ddp: ddp(sample, model.totals(sample))[0])
         return lambda lr, *rows: _update(network, optimizer, _mask_rows(corpus.special, job, *rows), micro, lr, job)
 
     examples = [_step_inputs(corpus, step, args.lr / 2**step, global_batch, micro, job) for step in (0, 1)]
@@ -590,7 +591,7 @@ def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents
     args, global_batch, last = job.args, run.settings["global_batch_size"], job.args.num_train_steps
     micro = job.micro_batch(global_batch, model.config, corpus.length)
     optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
-    flops = _flops_per_token(model, corpus.length, args.mask_prob)
+    flops = model.flops_per_token(corpus.length, args.mask_prob)
     columns = ["loss", "gen_loss", "gen_accuracy", "lr", "grad_norm"]
     if model.discriminator:
         columns[2:4] = ["disc_loss", "disc_constant_loss", "disc_auc"]
@@ -711,7 +712,7 @@ def train_step(
 
 
 def _flat_sums(metrics: dict[str, Tensor], batch: Batch) -> Tensor:
-    slots, tokens = totals = batch.totals()
+    slots, tokens = totals = torch.stack([batch.used.sum(), batch.real.sum()]).float()
     names = ("gen_loss", "gen_accuracy", "disc_loss", "replaced_rate", "disc_precision")
     gen, correct, disc, replaced, calls = (metrics.get(name, 0 * totals).float() for name in names)
     return torch.stack([slots, gen[0], correct[0], tokens, disc[0], replaced[0], calls[1], calls[0]])

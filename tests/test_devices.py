@@ -139,7 +139,7 @@ def test_logged_flops_are_those_that_torch_counts(job_for, shards):
     electra, corpus, job = prepared(job_for, shards)
     with FlopCounterMode(display=False) as counter:
         electra(pretrain_electra.training_batch(corpus, 0, 4, 4, job), torch.ones(2))[0].backward()
-    ours = 4 * 32 * pretrain_electra._flops_per_token(electra, 32, 0.15)
+    ours = 4 * 32 * electra.flops_per_token(32, 0.15)
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.02)  # it counts the vocabulary's padding too
 
 

@@ -30,7 +30,7 @@ def test_settings_are_frozen_and_a_plain_field_is_a_flag():
         note: str | None = model.flag(None, "100% free", free=True)
 
     flags = ["--data", "a", "--output_dir", "b", "--depth", "-2", "--sizes", "2", "3", "--no-tied", "--note", "x"]
-    args = pretrain_electra.read_settings(flags, Mine)
+    args = Mine(**model.read_flags(Mine, None, flags))
     assert {"depth": -2, "sizes": [2, 3], "tied": False, "wd": 0.01}.items() <= model.recipe_of(args).items()
     assert args.note == "x" and "note" not in model.recipe_of(args)
     with pytest.raises(dataclasses.FrozenInstanceError):
