@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
 
     if not Path(args.source).exists():
         raise UserError(f"{args.source} does not exist; give pretrain_electra.py's --output_dir or a checkpoint in it")
-    if (Path(args.source) / "config.json").exists():
+    if (Path(args.source) / "config.json").exists() and not list_checkpoints(Path(args.source)):
         raise UserError(f"{args.source} is a model folder already; use it as it is, or give a run or a checkpoint")
     if list_checkpoints(args.output):
         raise UserError(f"{args.output} is a run; give --output a folder of its own, such as {args.output}/backbone")
@@ -44,7 +44,6 @@ def main(argv: list[str] | None = None) -> None:
 
     args.output.mkdir(parents=True, exist_ok=True)
     unfinished.touch()
-    (args.output / "config.json").unlink(missing_ok=True)
     save_model(args.output, saved)
     unfinished.unlink()
     parameters = sum(weight.numel() for weight in saved.weights.values())

@@ -8,14 +8,16 @@ The same command, run again, resumes.
 """
 
 import argparse
+import itertools
 import json
 import math
 import re
 import string
 import sys
+import textwrap
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +32,7 @@ from tqdm import tqdm
 
 from model import (
     COUNT,
+    LENGTH,
     UNSPACED,
     WHOLE,
     Config,
@@ -42,6 +45,7 @@ from model import (
     Stopped,
     UserError,
     as_namespace,
+    check_json_size,
     checkpoint_contents,
     clean_exit,
     each_seed,
@@ -66,6 +70,7 @@ from model import (
     say,
     shuffled_batches,
     special_ids,
+    warn_of_unknown,
     whole_characters,
     with_defaults,
     with_dropout,
@@ -98,7 +103,7 @@ class Settings(FinetuningSettings):
     max_seq_length: int = flag(
         None,
         "tokens per row (default: the model's trained length, or 512)",
-        number(int, "[8, inf)"),
+        LENGTH,
         also="--max_seq_len",
         group="windows",
     )
@@ -115,6 +120,8 @@ class Settings(FinetuningSettings):
     eval_batch_size: int = flag(32, "most windows per pass in prediction", COUNT, free=True)
     all_evaluate: bool = flag(False, "also score every kept checkpoint", free=True)
 
+    eval_interval: int | None = flag(None, "steps between scorings of the dev set", COUNT, free=True, group="the run")
+    keep_best: bool = flag(False, "export the best of those scorings, not the last step")
     output_dir: Path = flag(None, "the folder for the model, the answers and the scores")
 
 
@@ -123,7 +130,7 @@ class Settings(FinetuningSettings):
 _SHAPE_THE_WINDOWS = {"qa_head", "max_seq_length", "doc_stride", "max_query_length"}  # in training and after it
 _SHAPE_THE_ANSWERS = {"start_top_n", "end_top_n", "n_best_size", "null_threshold", "eval_batch_size"}
 _PACE_THE_TRAINING = {"seed", "batch_size", "num_accumulated", "log_interval", "save_interval", "max_saved_ckpt"}
-_PACE_THE_TRAINING |= {"tensorboard", "max_minutes", "compile"}
+_PACE_THE_TRAINING |= {"tensorboard", "max_minutes", "compile", "eval_interval"}
 
 
 def _planned(given: dict[str, Any]) -> Settings:
@@ -148,6 +155,8 @@ def _planned(given: dict[str, Any]) -> Settings:
         raise UserError("give --output_dir, for the results")
     if args.all_evaluate and not (do_train or list_checkpoints(args.output_dir)):
         raise UserError(f"--all_evaluate finds no checkpoints in {args.output_dir}; give a fine-tuning run's folder")
+    if do_train and (args.eval_interval or args.keep_best) and not (do_eval and args.eval_interval):
+        raise UserError("--keep_best needs --eval_interval, and that needs a dev file and no --do_train alone")
     if (args.question is None) != (args.context is None):
         raise UserError("--question and --context go together")
     return replace(args, do_train=do_train, do_eval=do_eval, train_file=train_file, dev_file=dev_file)
@@ -190,13 +199,9 @@ def _refuse_ignored(given: dict[str, Any], args: Settings, finished: dict[str, A
     if not args.do_train:
         recipe = recipe_of(args)
         training = recipe.keys() - _SHAPE_THE_WINDOWS - _PACE_THE_TRAINING - {"backbone_path", "param_checkpoint"}
-        repeated = {name for name in finished if recipe.get(name) == finished[name]} | (
-            {"train_file"} if finished else set()
-        )
-        refuse(
-            (training | {"train_file", "seeds"}) - repeated,
-            "nothing is trained without --do_train and questions for it",
-        )
+        repeated = {name for name in finished if recipe.get(name) == finished[name]}
+        ignored = (training - repeated) | {"seeds"} | (set() if finished else {"train_file"})
+        refuse(ignored, "nothing is trained without --do_train and questions for it")
         idle |= set() if finished else _PACE_THE_TRAINING
     elif not args.do_eval:  # as in a command that is to be repeated with --do_eval
         answers = args.predict_file or args.question is not None
@@ -242,17 +247,21 @@ class Question:
     start: int | None = None  # of the first answer in the context, as the file gives it
 
 
-def _read_json_values(path: Path) -> list[Any]:
+def _json_values(path: Path) -> Iterator[Any]:
     """The one value in a JSON file, or the many in JSON Lines."""
     text, decoder, content = read_text(path), json.JSONDecoder(strict=False), re.compile(r"[^\s\ufeff]")
-    values, end = [], 0
-    try:
-        while match := content.search(text, end):
+    end = checked = 0
+    while match := content.search(text, end):
+        if match.start() >= checked:  # up to the next line that starts a record
+            checked = text.find("\n{", match.start()) % (len(text) + 1)
+            if text[max(0, checked - 99) : checked].rstrip()[-1:] not in ("}", "]"):  # the value goes on past it
+                checked = len(text)
+            check_json_size(text, path, match.start(), checked)
+        try:
             value, end = decoder.raw_decode(text, match.start())
-            values.append(value)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not whole JSON or JSON Lines ({error}); mend it, or fetch it again") from None
-    return values
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} is not whole JSON or JSON Lines ({error}); mend it, or fetch it again") from None
+        yield value
 
 
 def _field(record: Any, name: str, kind: type, where: str) -> Any:
@@ -267,7 +276,7 @@ def _field(record: Any, name: str, kind: type, where: str) -> Any:
 def _flatten(node: Any, where: str, depth: int = 0) -> Iterator[tuple[str, Any, str]]:
     """Each question's place, record and context, from any of the nestings that question files have."""
     inner = [key for key in ("data", "paragraphs") if key in node] if isinstance(node, dict) else []
-    if depth < 5 and (isinstance(node, list) or inner):
+    if depth < 5 and (isinstance(node, list | Iterator) or inner):
         for i, child in enumerate(_field(node, inner[0], list, where) if inner else node, 1):
             yield from _flatten(child, f"{where}, {inner[0] if inner else 'record'} {i}", depth + 1)
     elif isinstance(node, dict) and "qas" in node:
@@ -291,12 +300,11 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
             detected = record["detected_answers"][0]
             texts, starts = list(dict.fromkeys([detected["text"], *answers])), [detected["char_spans"][0][0]]
         else:
-            items = [
-                {"text": a} if isinstance(a, str) else a for a in ([answers] if isinstance(answers, str) else answers)
-            ]
+            listed = answers if isinstance(answers, list) else [answers]
+            items = [answer if isinstance(answer, dict) else {"text": answer} for answer in listed]
             texts, starts = [item["text"] for item in items], [item.get("answer_start") for item in items]
         start = int(float(starts[0])) if starts and starts[0] not in (None, "") else None
-        texts = [whole_characters(text) for text in texts if text != ""]
+        texts = [whole_characters(str(text) if type(text) in (int, float) else text) for text in texts if text != ""]
         if not texts and record.get("is_impossible") is False:
             texts = [""]  # an empty answer, which is rejected later
         return texts, start
@@ -307,9 +315,10 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
 
 
 def read_questions(path: Path, labelled: bool) -> list[Question]:
-    values = _read_json_values(path)
+    values = _json_values(path)
+    first = list(itertools.islice(values, 2))
     questions: dict[str, Question] = {}
-    for where, record, context in _flatten(values[0] if len(values) == 1 else values, str(path)):
+    for where, record, context in _flatten(first[0] if len(first) == 1 else itertools.chain(first, values), str(path)):
         text = _field(record, "question", str, where)
         ids = [record[key] for key in ("qid", "id") if record.get(key) not in (None, "")]
         id_ = str(ids[0]) if ids else f"question-{len(questions)}"
@@ -326,16 +335,36 @@ def read_questions(path: Path, labelled: bool) -> list[Question]:
     return list(questions.values())
 
 
-def find_answer(context: str, answer: str, start: int | None) -> int | None:
-    """Where the answer is: at `start`, or else at its nearest occurrence. None if the passage doesn't hold it."""
+_ALSO_BY_CHARACTERS = re.compile("[\u0f00-\u109f\u1780-\u17ff\u1100-\u11ff\uac00-\ud7af]")  # Tibetan to Khmer; Hangul
+
+
+def _by_characters(text: str) -> bool:
+    """Whether the script has no spaces between words or, as Korean, none before their particles."""
+    return bool(UNSPACED.search(text) or _ALSO_BY_CHARACTERS.search(text))
+
+
+def _inside_a_word(text: str, place: int) -> bool:
+    pair = text[max(0, place - 1) : place + 1]
+    return len(pair) == 2 and all(unicodedata.category(c)[0] in "LMN" for c in pair) and not _by_characters(pair)
+
+
+def _answer_span(context: str, answer: str, start: int | None) -> tuple[int, int] | None:
+    """The answer at `start`, or else its nearest occurrence that cuts no word, however it is spaced or composed."""
     if start is not None and start >= 0 and context[start : start + len(answer)].lower() == answer.lower():
-        return start
-    exact = re.escape(answer)
-    whole_words = [rf"\b{exact}\b"] if start is None else []
-    for pattern in [*whole_words, exact, f"(?i:{exact})"]:
-        if places := [match.start() for match in re.finditer(f"(?={pattern})", context)]:
-            return min(places, key=lambda place: abs(place - (start or 0)))
+        return start, start + len(answer)
+    forms = dict.fromkeys([answer, unicodedata.normalize("NFC", answer), unicodedata.normalize("NFD", answer)])
+    spelt = "|".join(r"\s+".join(map(re.escape, form.split())) for form in forms)
+    for pattern in (spelt, f"(?i:{spelt})"):
+        found = (match.span(1) for match in re.finditer(f"(?=({pattern}))", context))
+        if spans := [span for span in found if not any(_inside_a_word(context, edge) for edge in span)]:
+            return min(spans, key=lambda span: abs(span[0] - (start or 0)))
     return None
+
+
+def find_answer(context: str, answer: str, start: int | None) -> int | None:
+    """Where the answer starts. None if the passage doesn't hold it."""
+    span = _answer_span(context, answer, start)
+    return span[0] if span else None
 
 
 # ---- Windows ---------------------------------------------------------------------------------------------------------
@@ -358,7 +387,15 @@ class Window(NamedTuple):
 
 
 _VERDICTS = ("good", "repaired", "rejected")  # always reported; the other fates only where they occur
-_FATES = (*_VERDICTS, "unanswerable", "unlabelled", "in no window", "over --max_answer_length", "to a cut question")
+_FATES = (
+    *_VERDICTS,
+    "inside a token",
+    "unanswerable",
+    "unlabelled",
+    "in no window",
+    "over --max_answer_length",
+    "to a cut question",
+)
 
 
 def make_windows(
@@ -432,13 +469,14 @@ def _answer_tokens(question: Question, offsets: np.ndarray) -> tuple[str, range]
         return "unlabelled" if question.answers is None else "unanswerable", range(0)
     answer = question.answers[0].strip()
     given = None if question.start is None else question.start + question.answers[0].index(answer)
-    start = find_answer(question.context, answer, given) if answer else None
-    if start is None:
+    span = _answer_span(question.context, answer, given) if answer else None
+    covering: Any = np.flatnonzero((offsets[:, 1] > span[0]) & (offsets[:, 0] < span[1])) if span else []
+    if span is None or not len(covering):
         return "rejected", range(0)
-    covering = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < start + len(answer)))
-    if not len(covering):
-        return "rejected", range(0)
-    return "good" if start == given else "repaired", range(covering[0], covering[-1] + 1)
+    tokens = range(covering[0], covering[-1] + 1)
+    if offsets[tokens[-1], 1] > span[1] or question.context[offsets[tokens[0], 0] : span[0]].strip():
+        return "inside a token", tokens
+    return "good" if (span[0], span[1] - len(answer)) == (given, given) else "repaired", tokens
 
 
 def _checked_windows(
@@ -447,12 +485,19 @@ def _checked_windows(
     windows, fates = make_windows(questions, tokenizer, args)
     counts = ", ".join(f"{len(ids):,} {fate}" for fate, ids in fates.items() if ids or fate in _VERDICTS)
     say(f"{path}: {len(questions):,} questions in {len(windows):,} windows; answers: {counts}")
-    if training and (rejected := set(fates["rejected"])):
-        say(f"warning: left out of training, as their answers are not in their passages: {' '.join(fates['rejected'])}")
-        windows = [window for window in windows if questions[window.question].id not in rejected]
-    if not windows:
-        raise UserError(f"{path} has no answer that occurs in its passage; check the fields 'answers' and 'context'")
-    return windows
+    warn_of_unknown((window.passage for window in windows), tokenizer, path)
+    if not (training and (rejected := fates["rejected"])):
+        return windows
+    named = " ".join(textwrap.shorten(id_, 60) for id_ in rejected[:10])
+    if len(rejected) > 10:
+        write_result(args.output_dir / "rejected.json", rejected)
+        named += f" and {len(rejected) - 10:,} more, all listed in {args.output_dir / 'rejected.json'}"
+    allowed = len(questions) - 1 if list_checkpoints(args.output_dir) else sum(bool(q.answers) for q in questions) / 2
+    if len(rejected) > allowed:  # a run that is under way goes on
+        raise UserError(f"most answers in {path} are not in their passages ({named}); check 'answers' and 'context'")
+    say(f"warning: left out of training, as their answers are not in their passages: {named}")
+    left_out = set(rejected)
+    return [window for window in windows if questions[window.question].id not in left_out]
 
 
 class Batch(NamedTuple):
@@ -549,17 +594,27 @@ class Reader(nn.Module):
         return losses
 
     def beams(self, batch: Batch, top_starts: int, top_ends: int) -> Beams:
+        return self._search(batch, top_starts, top_ends)[0]
+
+    def _search(self, batch: Batch, top_starts: int, top_ends: int) -> tuple[Beams, Tensor, Tensor]:
+        """Also, for the linear head, each row's logit of "no answer", and what turns a span's score into its logit."""
         x, start_logits, penalty = self._encode(batch)
         start_log_probs = start_logits.log_softmax(-1)
         start = start_log_probs.topk(min(top_starts, x.shape[1]))
-        end_log_probs = (self.head.end_logits(x, start.indices) + penalty[:, None]).log_softmax(-1)
+        end_logits = self.head.end_logits(x, start.indices) + penalty[:, None]
+        end_log_probs = end_logits.log_softmax(-1)
         end = end_log_probs.topk(min(top_ends, x.shape[1]))
         if isinstance(self.head, PaperHead):
             no_answer = self.head.no_answer_logit(x, start_logits)
-        else:  # much as in BERT: how much better [CLS] scores than the passage does
+        else:  # from this row's logits alone; `predict` knows which spans are valid
             no_answer = start_log_probs[:, 0] - start_log_probs[:, 1:].amax(1)
             no_answer += end_log_probs[:, 0, 0] - end_log_probs[:, 0, 1:].amax(1)
-        return Beams(start.indices, start.values, end.indices, end.values, no_answer)
+        beams = Beams(start.indices, start.values, end.indices, end.values, no_answer)
+        return (
+            beams,
+            start_logits[:, 0] + end_logits[:, 0, 0],
+            start_logits.logsumexp(1) + end_logits[:, 0].logsumexp(1),
+        )
 
 
 def make_optimizer(model: Reader, args: Settings, scale_loss: bool) -> Optimizer:
@@ -612,16 +667,30 @@ def predict(model: Reader, windows: list[Window], sep: int, job: Job[Settings]) 
     """One prediction per question, on every rank. Each rank reads its own share of the questions."""
     args, keep = job.args, max(1, job.args.n_best_size)
     found: dict[int, Prediction] = {}
+    logits: dict[int, tuple[float, float]] = {}
     mine = [window for window in windows if window.question % job.world == job.rank]
     model.eval()
     passes = job.by_length(mine, args.eval_batch_size, _CPU_PREDICTION_TOKENS)
     for group in tqdm(passes, "predicting", disable=True if job.rank else None, leave=False):
         with job.autocast(), memory_advice("--eval_batch_size", args.eval_batch_size):
-            beams = [x.cpu() for x in model.beams(collate(group, sep, job), args.start_top_n, args.end_top_n)]
-        for window, row in zip(group, map(Beams, *beams), strict=True):
-            answers, no_answer = found.get(window.question, ([], math.inf))
-            answers = sorted(answers + decode(window, row, args.max_answer_length, keep), reverse=True)[:keep]
-            found[window.question] = Prediction(answers, min(no_answer, float(row.no_answer)))
+            inputs = (collate(group, sep, job), args.start_top_n, args.end_top_n)
+            if isinstance(model.head, LinearHead):
+                beams, nulls, shifts = model._search(*inputs)
+            else:
+                beams = model.beams(*inputs)
+                nulls = shifts = beams.no_answer
+        if not (beams.no_answer + shifts).isfinite().all():
+            raise UserError("the model's scores are not finite; try --dtype float32, or fine-tune with a lower --lr")
+        rows = map(Beams, *(x.cpu() for x in beams))
+        for window, row, null, shift in zip(group, rows, nulls.tolist(), shifts.tolist(), strict=True):
+            answers, no_answer = found.get(index := window.question, ([], math.inf))
+            new = decode(window, row, args.max_answer_length, keep)
+            no_answer = min(no_answer, float(row.no_answer))
+            if isinstance(model.head, LinearHead):  # BERT's rule: the lowest null against the best valid span
+                lowest, best = logits.get(index, (math.inf, -1000.0))
+                lowest, best = logits[index] = min(lowest, null), max(best, new[0].score + shift if new else best)
+                no_answer = lowest - best
+            found[index] = Prediction(sorted(answers + new, reverse=True)[:keep], no_answer)
     shares = job.gather(found)
     return [shares[index % job.world][index] for index in range(windows[-1].question + 1)]
 
@@ -661,7 +730,7 @@ def _f1(guess: list[str], gold: list[str]) -> float:
 def question_scores(questions: list[Question], texts: dict[str, str]) -> dict[str, np.ndarray]:
     """Each metric for each question, in percent, against its best-matching gold answer. A missing answer scores 0."""
     metrics = {"exact": (_words, lambda guess, gold: guess == gold), "f1": (_words, _f1)}
-    if 10 * sum(bool(UNSPACED.search(q.answers[0])) for q in questions if q.answers) > len(questions):
+    if 10 * sum(_by_characters(q.answers[0]) for q in questions if q.answers) > len(questions):
         metrics["char_f1"] = (_characters, _f1)
     version_2 = not all(question.answers for question in questions)  # whose script ignores answers such as "."
     scores = {name: np.zeros(len(questions)) for name in metrics}
@@ -724,11 +793,19 @@ def train_step(
     return total / job.world, optimizer.step(lr)
 
 
-def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job[Settings], run: Run) -> bool:
+def train(
+    model: Reader,
+    tokenizer: Tokenizer,
+    windows: list[Window],
+    job: Job[Settings],
+    run: Run,
+    dev: tuple[list[Question], list[Window]] | None = None,
+) -> bool:
     """Fine-tune and write the model folder. False if told to stop first."""
-    args, global_batch, config = job.args, run.settings["global_batch_size"], model.encoder.config
+    args, config = job.args, model.encoder.config
+    global_batch = run.settings["global_batch_size"]
     sep = special_ids(tokenizer).sep
-    last = args.num_train_steps or math.ceil(args.epochs * len(windows) / global_batch)
+    last = max(run.saved_step, args.num_train_steps or math.ceil(args.epochs * len(windows) / global_batch))
     micro = job.micro_batch(global_batch, config, args.max_seq_length)
     optimizer = make_optimizer(model, args, scale_loss=job.dtype == torch.float16)
     contents = checkpoint_contents({"reader": config}, tokenizer, _info(windows, args))
@@ -741,14 +818,38 @@ def train(model: Reader, tokenizer: Tokenizer, windows: list[Window], job: Job[S
         network = job.parallel(model, lambda ddp: ddp(collate(windows[:1], sep, job)).sum())
         batches = shuffled_batches(windows, global_batch, args.seed, run.saved_step)
         for step in run.steps(job, model, optimizer, last, contents):
+            if dev and args.eval_interval and step > 0 and step % args.eval_interval == 0:
+                _score_step(model, *dev, sep, step, job, run)
             lr = learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
             batch = next(batches)
             loss, norm = train_step(network, optimizer, batch, micro, lr, sep, job)
             lengths = [window.length for window in batch]
             run.record({"loss": mean_over(loss * job.world)}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
         run.export()
+        if dev and args.keep_best:
+            _score_step(model, *dev, sep, last, job, run)
+            best = load_model(str(run.folder / "best"))
+            say(f"keeping the best scoring, that of step {best.info['best_step']}")
+            model.load_state_dict(best.weights)
+            run.export(best_step=best.info["best_step"])
         return True
     return False
+
+
+def _score_step(
+    model: Reader, questions: list[Question], windows: list[Window], sep: int, step: int, job: Job[Settings], run: Run
+) -> None:
+    """Log the dev set's scores. The best model so far is kept on disk, where a resumed run finds it."""
+    run.checkpoint()  # scoring can't be stopped halfway
+    scores = _scores(questions, predict(model, windows, sep, job), _threshold({}, job.args), job.args)
+    model.train()
+    run.log(step, "valid", scores)
+    if job.args.keep_best:
+        best, reached = run.folder / "best" / "config.json", scores[_main_metric(scores)]
+        record = read_json(best)["nanoelectra"] if best.exists() else {}
+        beaten = record.get("settings") != run.settings or reached > record["best_score"]
+        if job.gather(beaten)[0]:
+            run.export("best", best_step=step, best_score=reached)
 
 
 def _info(windows: list[Window], args: Settings) -> dict[str, Any]:
@@ -762,10 +863,10 @@ def _info(windows: list[Window], args: Settings) -> dict[str, Any]:
 # ---- The command -----------------------------------------------------------------------------------------------------
 
 
-def _threshold(saved: SavedModel, args: Settings) -> float:
+def _threshold(info: dict[str, Any], args: Settings) -> float:
     if args.version == "1.1":
         return math.inf
-    return saved.info.get("null_threshold", 0.0) if args.null_threshold is None else args.null_threshold
+    return info.get("null_threshold", 0.0) if args.null_threshold is None else args.null_threshold
 
 
 def _answer_file(
@@ -774,7 +875,7 @@ def _answer_file(
     """Answer the questions, write the answers under `prefix` unless it is None, and score them if they are labelled."""
     args = job.args
     predictions = predict(_build_reader(saved, job), windows, special_ids(saved.tokenizer).sep, job)
-    texts = answer_texts(questions, predictions, _threshold(saved, args))
+    texts = answer_texts(questions, predictions, _threshold(saved.info, args))
     if prefix is not None and args.output_dir:
         write_result(args.output_dir / f"{prefix}predictions.json", texts)
         best = (
@@ -783,10 +884,20 @@ def _answer_file(
         )
         write_result(args.output_dir / f"{prefix}nbest_predictions.json", dict(zip(texts, best, strict=True)))
         say(f"wrote {len(texts):,} answers to {args.output_dir / f'{prefix}predictions.json'}")
-    if any(question.answers is None for question in questions):
-        return {}
+    labelled = all(question.answers is not None for question in questions)
+    return _scores(questions, predictions, _threshold(saved.info, args), args) if labelled else {}
+
+
+def _scores(
+    questions: list[Question], predictions: list[Prediction], threshold: float, args: Settings
+) -> dict[str, float]:
     searchable = args.version == "2.0" and not all(question.answers for question in questions)
-    return score(questions, texts) | (best_thresholds(questions, predictions) if searchable else {})
+    scores = score(questions, answer_texts(questions, predictions, threshold))
+    return scores | (best_thresholds(questions, predictions) if searchable else {})
+
+
+def _main_metric(scores: dict[str, float]) -> str:
+    return ("best_" if "best_f1" in scores else "") + ("char_f1" if "char_f1" in scores else "f1")
 
 
 def _evaluate(
@@ -798,13 +909,14 @@ def _evaluate(
     say(json.dumps(results))
     if not args.output_dir:
         return results
-    metric = ("best_" if "best_f1" in results else "") + ("char_f1" if "char_f1" in results else "f1")
+    metric = _main_metric(results)
     if args.all_evaluate:
         _evaluate_checkpoints(questions, windows, metric, job)
     own = args.output_dir / "model"
     if Path(saved.source).resolve() == own.resolve():
         before = dict(saved.info)
-        saved.info.setdefault("scores", {"file": args.dev_file.name} | results)
+        if "settings" in saved.info:  # a card of ours
+            saved.info.setdefault("scores", {"file": args.dev_file.name} | results)
         if "best_f1" in results and not saved.info.get("null_threshold"):
             saved.info["null_threshold"] = results[f"{metric}_thresh"]
             say(f"saving the no-answer threshold {saved.info['null_threshold']:.4f} with {own}")
@@ -817,9 +929,14 @@ def _evaluate(
 def _evaluate_checkpoints(questions: list[Question], windows: list[Window], metric: str, job: Job[Settings]) -> None:
     each = {}
     for file in list_checkpoints(job.args.output_dir):
-        each[file.name] = _answer_file(load_model(str(file)), questions, windows, job, None)
+        try:
+            saved = load_model(str(file))
+        except UserError as error:
+            say(f"warning: not scored, since {error}")
+            continue
+        each[file.name] = _answer_file(saved, questions, windows, job, None)
         say(f"{file.name}: {json.dumps(each[file.name])}")
-    best = max(each, key=lambda name: each[name][metric])
+    best = max(each, key=lambda name: each[name][metric], default=None)
     say(f"best checkpoint: {best}")
     write_result(job.args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
 
@@ -828,25 +945,65 @@ def _answer_one(saved: SavedModel, text: str, context: str, job: Job[Settings]) 
     one = [Question("0", whole_characters(text), whole_characters(context), None)]
     windows, sep = make_windows(one, saved.tokenizer, job.args)[0], special_ids(saved.tokenizer).sep
     predictions = predict(_build_reader(saved, job), windows, sep, job)
-    return answer_texts(one, predictions, _threshold(saved, job.args))["0"]
+    return answer_texts(one, predictions, _threshold(saved.info, job.args))["0"]
 
 
 def _score_file(path: Path, questions: list[Question]) -> None:
-    texts, *more = _read_json_values(path) or [None]
+    texts, *more = list(itertools.islice(_json_values(path), 2)) or [None]
     if more or not isinstance(texts, dict) or not all(isinstance(text, str) for text in texts.values()):
         raise UserError(f"{path} should hold one JSON object from question ids to answers, as predictions.json does")
     if missing := sum(question.id not in texts for question in questions):
-        tqdm.write(f"warning: {missing:,} questions have no answer in {path}, and score 0", file=sys.stderr)
+        say(f"warning: {missing:,} questions have no answer in {path}, and score 0", sys.stderr)
     say(json.dumps(score(questions, texts)))
 
 
-def _train_or_resume(saved: SavedModel, windows: list[Window], job: Job[Settings]) -> Run:
+def _fingerprint(windows: Iterable[Window]) -> str:
+    return fingerprint(np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
+
+
+def _former_data(saved: SavedModel, questions: list[Question], args: Settings) -> str | None:
+    """If the first release began this run, the fingerprint of the windows that it cut from these questions."""
+    if not list_checkpoints(args.output_dir) or "settings" in saved.info:
+        return None
+    tokenizer = Tokenizer.from_str(read_checkpoint(Path(saved.source), verify=False)["tokenizer"])
+    tokenizer.encode_special_tokens = True
+    kept = []
+    for question in questions:
+        if question.answers:
+            answer = question.answers[0].strip()
+            given = None if question.start is None else question.start + question.answers[0].index(answer)
+            if not answer or (start := _former_start(question.context, answer, given)) is None:
+                continue
+            question = replace(question, answers=[answer], start=start)
+        kept.append(question)
+    windows, fates = make_windows(kept, tokenizer, args)
+    return _fingerprint(window for window in windows if kept[window.question].id not in fates["rejected"])
+
+
+def _former_start(context: str, answer: str, start: int | None) -> int | None:
+    if start is not None and start >= 0 and context[start : start + len(answer)].lower() == answer.lower():
+        return start
+    exact = re.escape(answer)
+    for pattern in [*[rf"\b{exact}\b"] * (start is None), exact, f"(?i:{exact})"]:
+        if places := [match.start() for match in re.finditer(f"(?={pattern})", context)]:
+            return min(places, key=lambda place: abs(place - (start or 0)))
+    return None
+
+
+def _train_or_resume(
+    saved: SavedModel, questions: list[Question], dev: tuple[list[Question], list[Window]], job: Job[Settings]
+) -> Run:
+    windows = _checked_windows(job.args.train_file, questions, saved.tokenizer, job.args, training=True)
     model = _build_reader(saved, job, training=True)
-    rows = (np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
-    run = Run.open(job, "finetune_squad", fingerprint(rows), global_batch=32)
+    data = _fingerprint(windows)
+    run = Run.open(job, "finetune_squad", _former_data(saved, questions, job.args) or data, global_batch=32)
+    if run.settings["data"] != data and not run.finished:
+        say("note: this release finds some answers and tokens differently; the run goes on with the new windows")
+        run.settings["data"] = data
     if run.finished:
-        say(f"{run.folder} is finished, at step {run.saved_step}; to score it again pass --do_eval alone")
-    elif not train(model, saved.tokenizer, windows, job, run):
+        advice = "; to score it again pass --do_eval alone"
+        say(f"{run.folder} is finished, at step {run.saved_step}{'' if job.args.seeds else advice}")
+    elif not train(model, saved.tokenizer, windows, job, run, dev):
         raise Stopped
     return run
 
@@ -856,18 +1013,17 @@ def _carry_out(
 ) -> dict[str, float]:
     """Train, evaluate, predict and answer, as far as the plan has those. Returns any scores."""
     args, results = job.args, {}
-    windows = _checked_windows(args.train_file, training, saved.tokenizer, args, training=True) if training else []
     dev_windows = _checked_windows(args.dev_file, dev, saved.tokenizer, args) if dev else []
-    run = _train_or_resume(saved, windows, job) if training else None
+    run = _train_or_resume(saved, training, (dev, dev_windows), job) if training else None
     if run:
         saved = load_model(str(run.folder / "model"))
-    if dev and run and run.finished and (run.folder / "results.json").exists():
+    if dev and run and run.finished and not args.seeds and (run.folder / "results.json").exists():
         results = read_json(run.folder / "results.json")
     elif dev:
         say(f"scoring {saved.source} as SQuAD {args.version}")
         results = _evaluate(saved, dev, dev_windows, job)
     if run and not run.finished:
-        if results:
+        if results and not args.keep_best:  # which has logged the last step's own
             run.log(run.saved_step, "valid", results)
         run.finish()
     if test:

@@ -11,6 +11,7 @@ import copy
 import ctypes
 import errno
 import fcntl
+import filecmp
 import functools
 import gc
 import glob
@@ -80,12 +81,17 @@ class UserError(Exception):
     """A fault that the user can mend. Scripts print it without a traceback, so it names the place and the remedy."""
 
 
-def say(message: str) -> None:
+def say(message: str, file: IO[str] | None = None) -> None:
     """Print once for the whole job, clear of any progress bar. A lost terminal must not end a run."""
     if os.environ.get("RANK", "0") == "0":
         with contextlib.suppress(OSError):
-            tqdm.write(message)
+            tqdm.write(_printable(message), file)
             sys.stdout.flush()
+
+
+def _printable(text: str) -> str:
+    """Users' ids, names and passages may hold characters that a terminal would obey."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text)
 
 
 # ==== THE MODEL =======================================================================================================
@@ -93,8 +99,11 @@ def say(message: str) -> None:
 # ---- Shapes and presets ----------------------------------------------------------------------------------------------
 
 
-_SIZES = ["num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "embedding_size"]
-_SIZES += ["vocab_size", "max_position_embeddings", "type_vocab_size"]
+MAX_VOCAB, MAX_LENGTH = 2**22, 2**20  # these and the next are far past any real model, and stop a slip of the finger
+_LARGEST = {"num_hidden_layers": 2**10, "hidden_size": 2**15, "num_attention_heads": 2**10, "embedding_size": 2**15}
+_LARGEST |= {"intermediate_size": 2**17, "vocab_size": MAX_VOCAB, "max_position_embeddings": MAX_LENGTH}
+_LARGEST |= {"type_vocab_size": 2**10}
+_MOST_WEIGHTS = 2**34
 
 
 @dataclass(frozen=True)
@@ -114,9 +123,12 @@ class Config:
     layer_norm_eps: float = 1e-12
 
     def __post_init__(self) -> None:
-        for name in _SIZES:
-            if not (isinstance(value := getattr(self, name), int) and value > 0):
-                raise UserError(f"{name} is {value!r}; make it a positive whole number")
+        for name, most in _LARGEST.items():
+            if not (isinstance(value := getattr(self, name), int) and 0 < value <= most):
+                raise UserError(f"{name} is {value!r}; make it a whole number from 1 to {most:,}")
+        weights = self.flops(1) // 6 + (self.vocab_size + self.max_position_embeddings) * self.embedding_size
+        if weights > _MOST_WEIGHTS:
+            raise UserError(f"this shape has {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}; choose a smaller")
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "layer_norm_eps"):
             if not (isinstance(value := getattr(self, name), int | float) and 0 <= value < 1):
                 raise UserError(f"{name} is {value!r}; make it at least 0 and below 1")
@@ -944,7 +956,8 @@ class Optimizer:
         return {
             "weights": [p.detach() for p in self.parameters.values()],
             "moments": [moment for state in self._state.values() for moment in state.values()],
-            "counts": [self.loss_scale, self.good_steps, self.bad_steps, self._skipped],
+            "loss scale": [self.loss_scale],
+            "counts": [self.good_steps, self.bad_steps, self._skipped],
         }
 
     def check(self, step: int, last_step: int) -> None:
@@ -1025,7 +1038,7 @@ def _require_same(what: str, fused: Tensor, plain: Tensor, inputs: list[Tensor],
         results.append((out.detach().float(), torch.cat([gradient.flatten().float() for gradient in gradients])))
     for part, actual, expected in zip(("output", "gradient"), *results, strict=True):
         error = float((actual - expected).norm() / expected.norm())
-        if not error <= max(2e-3, 8 * torch.finfo(dtype).eps):
+        if not error <= max(2e-3, 3 * torch.finfo(dtype).eps):
             raise ArithmeticError(f"the fused {what}'s {part} is {error:.1%} off the torch form's")
 
 
@@ -1037,20 +1050,33 @@ def _compare_attention(config: Config, length: int, device: torch.device, dtype:
     plain = attention(qkv.float(), _padding_bias(real), heads, 0.0)
     _require_same("attention", fused_attention(qkv, lengths, heads, 0.0), plain * real[..., None], [qkv], dtype)
 
-    if p := config.attention_probs_dropout_prob:
-        # Through values that are one-hot, the output shows which weights a seed drops.
-        rows, one_hot = 1 + 2**14 // (heads * size**2), torch.eye(size, device=device)
-        lengths, seed = lengths.new_full([rows], size), torch.randint(2**62, (1,), device=device)
-        qkv = torch.randn(rows, size, 3, heads, size, device=device, dtype=dtype, requires_grad=True)
-        blank = torch.zeros_like(qkv)
-        blank[:, :, 2] = one_hot[:, None]
-        kept = _FusedAttention.apply(blank.flatten(2), lengths, seed, heads, p).view_as(blank[:, :, 2]) != 0
-        if abs((dropped := 1 - float(kept.float().mean())) - p) > 0.025:
-            raise ArithmeticError(f"the fused attention drops {dropped:.1%} of its weights, not {p:.1%}")
-        q, k, v = qkv.float().permute(2, 0, 3, 1, 4)
-        weights = _attend(q, k, one_hot, torch.zeros((), device=device), 0.0) * kept.transpose(1, 2) / (1 - p)
-        fused = _FusedAttention.apply(qkv.flatten(2), lengths, seed, heads, p)
-        _require_same("attention dropout", fused, (weights @ v).transpose(1, 2).flatten(2), [qkv], dtype)
+    if config.attention_probs_dropout_prob:
+        _compare_dropout(heads, size, config.attention_probs_dropout_prob, device, dtype)
+
+
+def _compare_dropout(heads: int, size: int, p: float, device: torch.device, dtype: torch.dtype) -> None:
+    """Dropout is compiled into kernels of its own, so they too are tried on several blocks and with padding."""
+    length = 144 if device.type == "cuda" else 48  # the interpreter is slow, and its blocks are smaller
+    lengths = torch.tensor([length, length - 13], dtype=torch.int32, device=device)
+    real, seed = torch.arange(length, device=device) < lengths[:, None], torch.randint(2**62, (1,), device=device)
+    qkv = torch.randn(2, length, 3, heads, size, device=device, dtype=dtype, requires_grad=True)
+
+    def fused(qkv: Tensor) -> Tensor:
+        return (
+            _FusedAttention.apply(qkv.flatten(2), lengths, seed, heads, p).unflatten(2, (heads, size)).transpose(1, 2)
+        )
+
+    # Through values that are one-hot, the output shows which weights the seed drops.
+    one_hot, blank, kept = torch.eye(length, device=device), torch.zeros_like(qkv), []
+    for values in F.pad(one_hot, (0, -length % size)).split(size, 1):
+        blank[:, :, 2] = values[:, None]
+        kept.append(fused(blank) != 0)
+    mask = torch.cat(kept, -1)[..., :length]  # [rows, heads, queries, keys]
+    if abs((dropped := 1 - float(mask[0].float().mean())) - p) > 3 / length:
+        raise ArithmeticError(f"the fused attention drops {dropped:.1%} of its weights, not {p:.1%}")
+    q, k, v = qkv.float().permute(2, 0, 3, 1, 4)
+    weights = _attend(q, k, one_hot, _padding_bias(real), 0.0) * mask / (1 - p)
+    _require_same("attention dropout", fused(qkv), weights @ v, [qkv], dtype)
 
 
 def _compare_encoders(config: Config, length: int, device: torch.device) -> None:
@@ -1195,10 +1221,19 @@ def users_files() -> Iterator[None]:
         raise
 
 
-@users_files()
+_MAX_JSON_VALUES = 10**7  # each takes up to 80 bytes once it is parsed
+
+
+def check_json_size(text: str, where: object, start: int = 0, end: int | None = None) -> None:
+    """Every value of a list or an object comes after a comma or an opening bracket, so those bound their number."""
+    if len(text) > _MAX_JSON_VALUES and sum(text.count(mark, start, end) for mark in ",[{") > _MAX_JSON_VALUES:
+        raise UserError(f"{where} has over {_MAX_JSON_VALUES:,} commas and brackets in one JSON value; use JSON Lines")
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    check_json_size(text := read_text(path, 2**27), path)
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}); restore it from its source") from None
     if not isinstance(value, dict):
@@ -1206,19 +1241,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-_MAX_TEXT_BYTES = 2**30  # of a file that is read whole, once it is unpacked
-
-
 @users_files()
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = 2**30) -> str:
     """A whole file, gzipped or not, in UTF-8 or in the Unicode form that its byte-order mark names."""
     with open(path, "rb") as raw:
         file: Any = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
         try:
             if raw.seekable():  # measured before any of it is held
-                file.seek(_MAX_TEXT_BYTES)
+                file.seek(most_bytes)
                 if file.read(1):
-                    raise UserError(f"{path} holds more than {_MAX_TEXT_BYTES:,} bytes; split it, or give another file")
+                    raise UserError(f"{path} holds more than {most_bytes:,} bytes; split it, or give another file")
                 file.seek(0)
             data = file.read()
             return data.decode(json.detect_encoding(data))
@@ -1235,9 +1267,10 @@ def whole_characters(text: str) -> str:
 
 
 def check_format(record: dict[str, Any], path: Path) -> None:
-    if record.get("format_version") != FORMAT_VERSION:
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if version != FORMAT_VERSION:
         raise UserError(
-            f"{path} has format version {record.get('format_version')}, and this code reads version "
+            f"{path} has format version {version}, and this code reads version "
             f"{FORMAT_VERSION}; use the nanoELECTRA release that wrote it, or a later one"
         )
 
@@ -1271,6 +1304,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    value = json.loads(json.dumps(value), parse_constant=lambda _: None)
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
@@ -1381,7 +1416,13 @@ def _locate(source: str, patterns: list[str]) -> Path:
 # ---- Tokenizers ------------------------------------------------------------------------------------------------------
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")  # Thai, Lao, kana, Han
-_TOKENIZER_FILES = ["tokenizer.json", "vocab.txt", "tokenizer_config.json"]
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "vocab.txt",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+]
 _SPECIAL_TOKENS = {
     "pad": ("[PAD]", "<pad>"),
     "cls": ("[CLS]", "<cls>", "<s>"),
@@ -1406,10 +1447,26 @@ def vocab_size(tokenizer: Tokenizer) -> int:
     return max(tokenizer.get_vocab().values()) + 1
 
 
+def _repeatable(text: str) -> str:
+    """A tokenizer.json without dropout, in which only the roles' tokens are special, so that a [URL] is matched."""
+    check_json_size(text, "it")
+    parts = json.loads(text)
+    vocab, added = parts["model"].get("vocab", {}), parts.get("added_tokens") or []
+    highest = max([*(vocab.values() if isinstance(vocab, dict) else [len(vocab)]), *(x["id"] for x in added)])
+    if highest >= MAX_VOCAB:
+        raise ValueError(f"it has the id {highest:,}, and ids must be below {MAX_VOCAB:,}")
+    if parts["model"].get("dropout"):
+        parts["model"]["dropout"] = None
+    roles = {name for names in _SPECIAL_TOKENS.values() for name in names}
+    for token in added:
+        token["special"] = token["special"] and token["content"] in roles
+    return json.dumps(parts)
+
+
 def parse_tokenizer(text: str | bytes, source: object) -> Tokenizer:
     """The contents of a tokenizer.json, set to keep every token and to read a literal "[SEP]" as ordinary text."""
     try:
-        tokenizer = Tokenizer.from_str(text if isinstance(text, str) else text.decode("utf-8-sig"))
+        tokenizer = Tokenizer.from_str(_repeatable(text if isinstance(text, str) else text.decode("utf-8-sig")))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{source} is not a tokenizer ({error}); give a tokenizer.json or a vocab.txt") from None
     tokens = special_tokens(tokenizer)
@@ -1441,32 +1498,107 @@ def load_tokenizer(source: str, keep_case: bool = False) -> Tokenizer:
         if not files:
             raise UserError(f"{source} holds neither tokenizer.json nor vocab.txt; copy the model's tokenizer there")
         path = files[0]
-    if path.suffix.lower() == ".json":
-        return parse_tokenizer(path.read_bytes(), path)
-    try:
-        entries = path.read_bytes().decode("utf-8-sig").removesuffix("\n").split("\n")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; give a tokenizer.json, or a vocab.txt saved as UTF-8") from None
-    entries = [entry.removesuffix("\r") for entry in entries]
+    settings = _json_beside(path, "tokenizer_config.json")
+    is_json = path.suffix.lower() == ".json"
+    tokenizer = parse_tokenizer(read_text(path, 2**27) if is_json else _word_pieces(path, settings, keep_case), path)
+    ours = "nanoelectra" in _json_beside(path, "config.json") and "added_tokens_decoder" not in settings
+    if (path.name == "tokenizer.json" and not ours) or not is_json:  # our exports have all of it in that one file
+        _follow_settings(tokenizer, path, settings, keep_case and not is_json)
+        _add_listed_tokens(tokenizer, path, settings)
+    return tokenizer
+
+
+def _json_beside(path: Path, name: str) -> dict[str, Any]:
+    return read_json(path.with_name(name)) if path.with_name(name).exists() else {}
+
+
+def _word_pieces(path: Path, settings: dict[str, Any], keep_case: bool) -> str:
+    """A vocab.txt as a tokenizer.json. An id is a line's number."""
+    text = read_text(path, 2**27)
+    entries = [line.rstrip(" \t\r") for line in text.rstrip(" \t\r\n").split("\n" if "\n" in text else "\r", MAX_VOCAB)]
     last = {entry: index for index, entry in enumerate(entries)}  # as in BERT, the last of repeated entries is used
     vocab = {entry if last[entry] == i else f"[repeated {i}]": i for i, entry in enumerate(entries)}
-    # Where no tokenizer_config.json says how to normalise, the entries show whether case and accents were kept.
-    words = "".join(entry for entry in entries if not entry.startswith(("[", "<")))
-    settings_file = path.with_name("tokenizer_config.json")
-    settings = read_json(settings_file) if settings_file.exists() else {}
-    lower = settings.get("do_lower_case", words == words.lower()) and not keep_case
-    unaccented = lower and unicodedata.is_normalized("NFD", words)
     unknown = next((name for name in _SPECIAL_TOKENS["unk"] if name in vocab), None)
     if unknown is None:
         raise UserError(f"{path} has no [UNK] line; give a WordPiece vocab.txt with one token a line")
+
+    # Where no tokenizer_config.json says how to normalise, the bulk of the entries shows what was kept.
+    words = [entry for entry in entries if not entry.startswith(("[", "<"))]
+    capitals = [word for word in words if word != word.lower()]
+    cased = len(capitals) > sum(word.lower() != word.upper() for word in words) / 20
+    accented = sum(not unicodedata.is_normalized("NFD", word) for word in words) > len(words) / 1000
+    lower = bool(settings.get("do_lower_case", not cased)) and not keep_case
+    if lower and capitals:
+        say(f"note: text is lower-cased for {path}, so {len(capitals):,} entries such as {capitals[0]} never match")
     tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=unknown))
-    tokenizer.normalizer = normalizers.BertNormalizer(
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        strip_accents=settings.get("strip_accents", None if "do_lower_case" in settings else unaccented),
-        lowercase=lower,
-    )
+    unstated = {} if "do_lower_case" in settings else {"strip_accents": lower and not accented}
+    tokenizer.normalizer = _bert_normalizer(unstated | settings | {"do_lower_case": lower})
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    return parse_tokenizer(tokenizer.to_str(), path)
+    return tokenizer.to_str()
+
+
+def _bert_normalizer(settings: dict[str, Any]) -> Any:
+    """The one that transformers builds from a tokenizer_config.json."""
+    accents = settings.get("strip_accents")
+    return normalizers.BertNormalizer(
+        handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
+        strip_accents=accents if accents is None else bool(accents),
+        lowercase=bool(settings.get("do_lower_case", True)),
+    )
+
+
+def _follow_settings(tokenizer: Tokenizer, path: Path, settings: dict[str, Any], keep_case: bool) -> None:
+    """Normalise as transformers does where the folder says how, and say so where the ids may still differ."""
+    config = _json_beside(path, "config.json")
+    kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type") or "")
+    if re.fullmatch("(?i)(distil|mobile|conv)?(bert|electra)(tokenizer(fast)?)?", kind):
+        ours, theirs, text = tokenizer.normalizer or normalizers.Strip(), _bert_normalizer(settings), "Köln 図書館"
+        if keep_case or ours.normalize_str(text) == theirs.normalize_str(text):
+            return
+        if "do_lower_case" in settings:
+            tokenizer.normalizer = theirs
+            say(f"note: {path} and its tokenizer_config.json normalise differently; as in transformers, that wins")
+        else:
+            say(
+                f"warning: by {path}, {text!r} becomes {ours.normalize_str(text)!r}, and in transformers "
+                f"{theirs.normalize_str(text)!r}; to settle it, set do_lower_case in tokenizer_config.json"
+            )
+    elif kind and kind != _CHANGED and (path.suffix != ".json" or "word_tokenizer_type" in settings or "Japan" in kind):
+        say(
+            f"warning: {path.parent} names {kind}, whose own way of splitting words is not applied here, so the ids "
+            "may differ from the model's; give a tokenizer.json that does all of its work"
+        )
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, path: Path, settings: dict[str, Any]) -> None:
+    """transformers keeps added tokens in up to three further files."""
+    lists = settings | _json_beside(path, "special_tokens_map.json")
+    try:
+        listed: dict[int, Any] = {
+            int(i): {"content": token} for token, i in _json_beside(path, "added_tokens.json").items()
+        }
+        listed |= {int(i): dict(entry) for i, entry in settings.get("added_tokens_decoder", {}).items()}
+        for entry in [*(lists.get("additional_special_tokens") or []), *(lists.get("extra_special_tokens") or [])]:
+            token = entry["content"] if isinstance(entry, dict) else entry
+            if (i := tokenizer.token_to_id(token)) is not None or token in (x["content"] for x in listed.values()):
+                i = next((j for j, x in listed.items() if x["content"] == token), i)
+                listed[i] = listed.get(i, {"content": token}) | {"normalized": False}
+        for i, entry in sorted(listed.items()):
+            if i not in tokenizer.get_added_tokens_decoder():
+                options = {key: entry[key] for key in ("single_word", "lstrip", "rstrip", "normalized") if key in entry}
+                tokenizer.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
+            if tokenizer.token_to_id(entry["content"]) != i:
+                raise ValueError(f"{entry['content']!r} can't have the id {i}")
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"the added tokens beside {path} don't fit it ({error}); fetch the folder again") from None
+
+
+def warn_of_unknown(rows: Iterable[Any], tokenizer: Tokenizer, path: object) -> None:
+    """A model can't read a script that its vocabulary lacks."""
+    unknown = tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
+    ids = np.concatenate(list(itertools.islice(rows, 10**5)))
+    if (share := np.mean(ids == unknown)) > 0.02:
+        say(f"warning: {share:.0%} of the tokens of {path} are [UNK]; use a model whose vocabulary covers its language")
 
 
 # ---- Model folders ---------------------------------------------------------------------------------------------------
@@ -1560,12 +1692,8 @@ class SavedModel:
         needed, held = network.state_dict(), self.weights | self.others
         theirs = {name: names[0] for name, names in _transformers_names(self.config).items()}
         for name, weight in needed.items():
-            found = tuple(held[name].shape) if name in held else None
-            if found != weight.shape and (found is not None or (name.startswith("encoder.") and name in theirs)):
-                raise UserError(
-                    f"{self.source} should hold {theirs.get(name, name)} with shape {tuple(weight.shape)}, and has "
-                    f"{found or 'none'}; check that its config.json belongs to its weights"
-                )
+            if name in held or (name.startswith("encoder.") and name in theirs):
+                _require_shape(held, name, theirs.get(name, name), weight.shape, self.source)
         network.load_state_dict({name: held[name] for name in needed if name in held}, strict=False)
         if unused := [name for name in held if name not in needed]:
             say(f"unused weights: {', '.join(unused)}")
@@ -1574,9 +1702,8 @@ class SavedModel:
 
 def without_weights(saved: SavedModel, prefixes: tuple[str, ...]) -> SavedModel:
     """The model without another task's head."""
-    weights, others = (
-        {k: x for k, x in held.items() if not k.startswith(prefixes)} for held in (saved.weights, saved.others)
-    )
+    weights = {name: x for name, x in saved.weights.items() if not name.startswith(prefixes)}
+    others = {name: x for name, x in saved.others.items() if not name.startswith(prefixes)}
     if dropped := [name for name in saved.weights | saved.others if name.startswith(prefixes)]:
         say(f"unused weights: {', '.join(dropped)}")
     return replace(saved, weights=weights, others=others)
@@ -1614,13 +1741,17 @@ def load_model(source: str, part: str | None = None) -> SavedModel:
     """
     path = _locate(source, ["config.json", "model.safetensors", *_TOKENIZER_FILES])
     if path.name in ("model.safetensors", "pytorch_model.bin", "config.json"):
-        path = path.parent
-    saved = _read_model_folder(path, source) if (path / "config.json").exists() else _read_network(path, part)
-    if vocab_size(saved.tokenizer) > saved.config.vocab_size:
-        raise UserError(
-            f"the tokenizer in {source} has {vocab_size(saved.tokenizer)} tokens and the model only "
-            f"{saved.config.vocab_size}; put the tokenizer that it was trained with there"
-        )
+        saved = _read_model_folder(path.parent, source)
+    elif not (path / "config.json").exists():
+        saved = _read_network(path, part)
+    elif checkpoints := list_checkpoints(path):
+        raise UserError(f"{path} holds both a model and a run; give {path / 'config.json'} or {checkpoints[-1]}")
+    else:
+        saved = _read_model_folder(path, source)
+    for name, weight in (saved.weights | saved.others).items():
+        if not weight.isfinite().all():
+            name = _transformers_names(saved.config).get(name, [name])[0] if saved.described else name
+            raise UserError(f"{source} has values that are not finite in {name}; fetch or export it again")
     return saved
 
 
@@ -1648,6 +1779,38 @@ _SUPPORTED = {
 }
 
 
+def _unwrapped(tensors: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+    """Without the prefix that DDP, torch.compile or another wrapper put before every name."""
+    tables = (re.fullmatch(r"(.*?)(bert\.|electra\.)?embeddings\.word_embeddings\.weight", name) for name in tensors)
+    prefixes = sorted({match[1] for match in tables if match}) or [""]
+    if prefixes[0] and len(prefixes) > 1:
+        raise UserError(f"{source} holds several networks, under {' and '.join(prefixes)}; save one of them alone")
+    return {name.removeprefix(prefixes[0]): tensor for name, tensor in tensors.items()}
+
+
+def _check_shapes(tensors: dict[str, Tensor], config: Config, source: str) -> None:
+    """Before any network is built, which a wrong config.json could make enormous."""
+    layers, hidden, width = config.num_hidden_layers, config.hidden_size, config.embedding_size
+    if any(f"encoder.layer.{layers}." in name for name in tensors):
+        raise UserError(f"{source} holds more layers than its config.json says; check that the two belong together")
+    shapes = {
+        "embeddings.word_embeddings": (config.vocab_size, width),
+        "embeddings.position_embeddings": (config.max_position_embeddings, width),
+        f"encoder.layer.{layers - 1}.intermediate.dense": (config.intermediate_size, hidden),
+    }
+    for name, shape in shapes.items():
+        _require_shape(tensors, f"electra.{name}.weight", f"electra.{name}.weight", shape, source)
+
+
+def _require_shape(held: dict[str, Tensor], name: str, shown: str, shape: Sequence[int], source: str) -> None:
+    found = tuple(held[name].shape) if name in held else "none"
+    if found != tuple(shape):
+        raise UserError(
+            f"{source} should hold {shown} with shape {tuple(shape)}, and has {found}; "
+            "check that its config.json belongs to its weights"
+        )
+
+
 def _read_model_folder(folder: Path, source: str) -> SavedModel:
     settings = read_json(folder / "config.json")
     changed = settings.get("model_type") == _CHANGED
@@ -1659,6 +1822,9 @@ def _read_model_folder(folder: Path, source: str) -> SavedModel:
             )
     info = settings.get("nanoelectra", {"format_version": FORMAT_VERSION})
     check_format(info, folder / "config.json")
+    for key in ("trained_length", "doc_stride", "max_query_length", "max_answer_length", "null_threshold"):
+        if not isinstance(info.get(key) or 0, int | float if key == "null_threshold" else int):
+            raise UserError(f"{folder / 'config.json'} has {key} {info[key]!r}; make it a number")
     settings.setdefault("embedding_size", settings.get("hidden_size"))
     config = _config_from(settings, folder / "config.json")
     if (folder / "model.safetensors").exists():
@@ -1667,26 +1833,33 @@ def _read_model_folder(folder: Path, source: str) -> SavedModel:
         tensors = _load_tensors(folder / "pytorch_model.bin")
     else:
         raise UserError(f"{source} holds neither model.safetensors nor pytorch_model.bin; copy the weights there")
-    if any(f"encoder.layer.{config.num_hidden_layers}." in name for name in tensors):
-        raise UserError(f"{source} holds more layers than its config.json says; check that the two belong together")
 
     weights, others = tensors, {}
     if not changed:
+        tensors = _respelt(_unwrapped(tensors, source))
         weights = from_transformers(tensors, config)
         taken = {*to_transformers(weights, config), "electra.embeddings.position_ids"}
-        others = {name: tensor.float() for name, tensor in _respelt(tensors).items() if name not in taken}
+        others = {name: tensor.float() for name, tensor in tensors.items() if name not in taken}
+    tokenizer = load_tokenizer(str(folder))
+    if vocab_size(tokenizer) > config.vocab_size:
+        raise UserError(
+            f"the tokenizer in {source} has {vocab_size(tokenizer)} tokens and the model only "
+            f"{config.vocab_size}; put the tokenizer that it was trained with there"
+        )
+    if not changed:
+        _check_shapes(tensors, config, source)
     if "probe" in info:
         _require_same_network(info.pop("probe"), settings, weights, source)
     elif not changed and _probe(config, []):
         say(f"warning: {source} is a plain ELECTRA or BERT, and this model.py computes a changed Encoder")
-    return SavedModel(config, weights, load_tokenizer(str(folder)), info, source, others, settings)
+    return SavedModel(config, weights, tokenizer, info, source, others, settings)
 
 
 @users_files()
 def save_model(folder: Path, saved: SavedModel) -> None:
     """Write a folder that transformers' Auto classes load, or that they refuse if they would compute something else.
 
-    config.json comes last, and marks the folder as whole. `info["transformers"]` holds any further entries for it.
+    `info["transformers"]` holds any further entries for it.
     """
     config, tokenizer, weights = saved.config, saved.tokenizer, saved.weights | saved.others
     settings = {"hidden_act": "gelu", **asdict(config), "pad_token_id": special_ids(tokenizer).pad}
@@ -1701,20 +1874,36 @@ def save_model(folder: Path, saved: SavedModel) -> None:
         usage = f"Load it with transformers' `{title}`."
         if settings["model_type"] == "bert":
             weights = {re.sub(r"^electra\.|^(?=pooler)", "bert.", name): x for name, x in weights.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    write_safetensors(folder / "model.safetensors", weights)
-    write_text(folder / "tokenizer.json", tokenizer.to_str())
-    tokenizer_settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
-        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
-        "model_max_length": config.max_position_embeddings,
-    }
-    tokenizer_settings |= {f"{role}_token": token for role, token in special_tokens(tokenizer).items()}
-    write_json(folder / "tokenizer_config.json", tokenizer_settings)
-    header = "" if probe else "---\nlibrary_name: transformers\ntags: [electra]\n---\n"
-    write_text(folder / "README.md", f"{header}# {title}\n\nTrained with nanoELECTRA. {usage}\n{_card(saved)}")
-    settings["nanoelectra"] = saved.info | {"format_version": FORMAT_VERSION, "probe": probe}
-    write_json(folder / "config.json", settings)
+    with _replacing_files(folder) as staging:
+        write_safetensors(staging / "model.safetensors", weights)
+        write_text(staging / "tokenizer.json", tokenizer.to_str())
+        tokenizer_settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
+            "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+            "model_max_length": config.max_position_embeddings,
+        }
+        tokenizer_settings |= {f"{role}_token": token for role, token in special_tokens(tokenizer).items()}
+        write_json(staging / "tokenizer_config.json", tokenizer_settings)
+        header = "" if probe else "---\nlibrary_name: transformers\ntags: [electra]\n---\n"
+        write_text(staging / "README.md", f"{header}# {title}\n\nTrained with nanoELECTRA. {usage}\n{_card(saved)}")
+        settings["nanoelectra"] = saved.info | {"format_version": FORMAT_VERSION, "probe": probe}
+        write_json(staging / "config.json", settings)
+
+
+@contextlib.contextmanager
+def _replacing_files(folder: Path) -> Iterator[Path]:
+    """An old model stays whole until all of the new is written. config.json arrives last, and marks it as whole."""
+    staging, weights = folder / ".partial", "model.safetensors"
+    staging.mkdir(parents=True, exist_ok=True)
+    try:
+        yield staging
+        if not ((folder / weights).exists() and filecmp.cmp(folder / weights, staging / weights, shallow=False)):
+            for name in ("config.json", "added_tokens.json", "special_tokens_map.json"):  # of the model that goes
+                (folder / name).unlink(missing_ok=True)
+        for file in sorted(staging.glob("[!.]*"), key=lambda file: file.name == "config.json"):
+            file.replace(folder / file.name)
+    finally:
+        shutil.rmtree(staging)
 
 
 def _card(saved: SavedModel) -> str:
@@ -1807,12 +1996,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None) -> None:
         width = min(100, shutil.get_terminal_size().columns - 2)
         wrap = functools.partial(textwrap.fill, width=width, break_on_hyphens=False)
-        paragraphs = [  # those that are indented are commands
-            "\n".join(wrap(line, subsequent_indent=" " * 8) for line in text.split("\n"))
-            if text[:1] == " "
-            else wrap(text)
-            for text in (description or "").strip().split("\n\n")
-        ]
+        paragraphs = []
+        for text in (description or "").strip().split("\n\n"):
+            commands = [wrap(line, subsequent_indent=" " * 8) for line in text.split("\n")]
+            paragraphs.append("\n".join(commands) if text.startswith(" ") else wrap(text))
         formatter: Any = functools.partial(argparse.RawDescriptionHelpFormatter, width=width, max_help_position=34)
         super().__init__(description="\n\n".join(paragraphs), allow_abbrev=False, formatter_class=formatter)
         self._groups: dict[str, Any] = {"": self}
@@ -1854,7 +2041,8 @@ def number(kind: type, interval: str) -> Callable[[str], Any]:
     return read
 
 
-COUNT, WHOLE = number(int, "[1, inf)"), number(int, "[0, inf)")
+COUNT, WHOLE = number(int, "[1, 1e12]"), number(int, "[0, inf)")
+ROWS, LENGTH = number(int, "[1, 1048576]"), number(int, f"[8, {MAX_LENGTH}]")
 POSITIVE, NON_NEGATIVE = number(float, "(0, inf)"), number(float, "[0, inf)")
 SHARE, SHARE_BELOW_ONE = number(float, "[0, 1]"), number(float, "[0, 1)")
 
@@ -1884,10 +2072,8 @@ def _add_flags(parser: Parser, settings: Any, names: Iterable[str]) -> None:
     annotations, group = get_type_hints(settings), ""
     for name in names:
         options, default = _options(settings, name), settings.__dataclass_fields__[name].default
-        text, names_ = (
-            options.pop("text", name.replace("_", " ")).replace("%", "%%"),
-            f"--{name} {options.pop('also', '')}",
-        )
+        text = options.pop("text", name.replace("_", " ")).replace("%", "%%")
+        spellings = f"--{name} {options.pop('also', '')}"
         group = options.setdefault("group", group)
         options.pop("free", None)
         kind = _without_none(annotations[name])
@@ -1896,7 +2082,7 @@ def _add_flags(parser: Parser, settings: Any, names: Iterable[str]) -> None:
         kind = options.pop("kind", list(get_args(kind)) if get_origin(kind) is Literal else kind)
         if default not in (None, MISSING) and kind is not bool:
             options["shown"] = " ".join(map(str, default)) if isinstance(default, tuple) else default
-        parser.flag(names_, kind, argparse.SUPPRESS, text, required=default is MISSING, **options)
+        parser.flag(spellings, kind, argparse.SUPPRESS, text, required=default is MISSING, **options)
         if kind is bool and default is not False:
             parser.flag(
                 f"--no_{name}", bool, argparse.SUPPRESS, "the opposite", action="store_false", dest=name, group=group
@@ -1929,7 +2115,7 @@ class TrainingSettings(AdamSettings):
     max_grad_norm: float = flag(1.0, "clip the whole gradient to this norm; 0 for no clip", NON_NEGATIVE)
     lr: float = flag(None, "peak learning rate (default: the preset's)", POSITIVE)
     num_train_steps: int = flag(None, "updates in all (default: the preset's)", COUNT)
-    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: the preset's)", COUNT)
+    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: the preset's)", ROWS)
     hidden_dropout_prob: float | None = flag(None, "on states (default: a saved model's, else 0.1)", SHARE_BELOW_ONE)
     attention_dropout_prob: float | None = flag(None, "on attention (default: likewise)", SHARE_BELOW_ONE)
     seed: int = flag(0, "decides weights, data order, masks and dropout", number(int, "[0, 4294967296)"))
@@ -1944,16 +2130,18 @@ class TrainingSettings(AdamSettings):
     max_minutes: float | None = flag(None, "save and stop after this long", POSITIVE, free=True)
 
     batch_size: int | None = flag(
-        None, "most rows per process and pass (default: by memory)", COUNT, free=True, group="devices"
+        None, "most rows per process and pass (default: by memory)", ROWS, free=True, group="devices"
     )
     num_accumulated: int | None = flag(
-        None, "passes per update; with --batch_size, sets the global batch", COUNT, free=True, metavar="PASSES"
+        None, "passes per update; with --batch_size, sets the global batch", ROWS, free=True, metavar="PASSES"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag("auto", "of the matrix products", free=True)
     kernels: Literal["auto", "triton", "torch"] = flag("auto", "auto: on a GPU, Triton's if they match", free=True)
     compile: bool | None = flag(None, "use torch.compile (default: only in pre-training on a GPU)", free=True)
     gpus: str | None = flag(None, "the device of each local rank, as 0,1; -1 for the CPU", free=True)
-    timeout: float = flag(1800, "seconds to wait for another rank", POSITIVE, free=True, metavar="SECONDS")
+    timeout: float = flag(
+        1800, "seconds to wait for another rank", number(float, "(0, 1e7]"), free=True, metavar="SECONDS"
+    )
     comm_backend: str | None = flag(None, "accepted for GluonNLP's commands, without effect", free=True)
 
     def __post_init__(self) -> None:
@@ -1965,6 +2153,10 @@ class TrainingSettings(AdamSettings):
             raise UserError(f"--gpus {self.gpus} is not a list of device numbers, as 0,1")
 
 
+_RESULTS = re.compile(
+    r"((test_)?(nbest_)?predictions(_mismatched)?|(all_)?results|settings|rejected)\.json"
+    r"|metrics\.jsonl|submission(_mismatched)?\.tsv"
+)
 _AnySettings = TypeVar("_AnySettings", bound=TrainingSettings)
 
 
@@ -1976,7 +2168,7 @@ class FinetuningSettings(TrainingSettings):
     param_checkpoint: str | None = flag(None, "a fine-tuned model, to use or to train further", metavar="MODEL")
     model_name: str | None = flag(None, "the preset of the rates (default: the nearest)", list(PRESETS), free=True)
     epochs: float = flag(
-        2.0, "passes over the rows, unless --num_train_steps is given", POSITIVE, group="the optimiser"
+        2.0, "passes over the rows, unless --num_train_steps is given", number(float, "(0, 1e6]"), group="the optimiser"
     )
     warmup_ratio: float = flag(0.1, "share of the steps with a rising rate", SHARE)
     layerwise_decay: float = flag(
@@ -1984,20 +2176,25 @@ class FinetuningSettings(TrainingSettings):
     )
     num_train_steps: int = flag(None, "updates in all (default: by --epochs)")
     global_batch_size: int | None = flag(None, "rows per update, over all processes (default: 32)")
-    seeds: int | None = flag(None, "train this many times, into OUTPUT_DIR/seed-0 and so on", COUNT, free=True)
+    seeds: int | None = flag(
+        None, "train this many times, into OUTPUT_DIR/seed-0 and so on", number(int, "[1, 1000]"), free=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.backbone_path and self.param_checkpoint:
             raise UserError("give --backbone_path or --param_checkpoint, not both")
+        files = {name: path.resolve() for name, path in vars(self).items() if name.endswith("_file") and path}
+        for name, path in files.items():
+            if self.output_dir and path.parent == self.output_dir.resolve() and _RESULTS.fullmatch(path.name):
+                raise UserError(f"the results would replace --{name} {path}; choose another --output_dir")
 
     def model_source(self, training: bool) -> str:
         """Where the model comes from. A run that resumes needs only its checkpoint."""
         if training and list_checkpoints(self.output_dir):
             return str(self.output_dir)
         if source := self.param_checkpoint or self.backbone_path:
-            # A fine-tuning run stands for its model folder, which may hold more, such as a tuned threshold.
-            return str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source
+            return _export_of(Path(source)) if Path(source, "model", "config.json").exists() else source
         if self.model_name and self.model_name.startswith("google_electra_"):
             return f"google/electra-{self.model_name.removeprefix('google_electra_')}-discriminator"
         raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
@@ -2011,6 +2208,19 @@ class FinetuningSettings(TrainingSettings):
 
         preset = PRESETS[self.model_name or min(PRESETS, key=distance)]
         return {"lr": preset.squad_lr, "layerwise_decay": preset.squad_layerwise_decay}
+
+
+def _export_of(run: Path) -> str:
+    """A run stands for its folder `model`, which may hold more, such as a tuned threshold. But that may be stale."""
+    if (run / "config.json").exists():
+        raise UserError(f"{run} could mean two models; give {run / 'config.json'} or {run / 'model'}")
+    if list_checkpoints(run):
+        exported, newest = load_model(str(run / "model")), load_model(str(run))
+        same_run = all(exported.info.get(key, 0) == newest.info.get(key) for key in ("settings", "steps", "tokens"))
+        same_run &= exported.info.get("settings", {}).get("script") != "pretrain_electra"  # which has two networks
+        if not same_run and exported.fingerprint() != newest.fingerprint():
+            raise UserError(f"{run} could mean two models; give {exported.source} or {newest.source}")
+    return str(run / "model")
 
 
 def with_defaults(args: _AnySettings, defaults: dict[str, Any]) -> _AnySettings:
@@ -2122,6 +2332,7 @@ class Job(Generic[_Settings]):
             automatic, self._memory = "bfloat16" if least[0] >= 8 else "float16", int(least[1])
         self.dtype = getattr(torch, automatic if args.dtype == "auto" else args.dtype)
         self.has_graphs = cuda
+        self._triton_is_broken = False
         self.fused = False  # until choose_kernels has compared them
         self._verdicts: dict[str, str | None] = {}  # why the kernels can't serve a set of configs
 
@@ -2187,7 +2398,7 @@ class Job(Generic[_Settings]):
             if not cuda and not (self._interpreting() and self.dtype == torch.float32):
                 raise ArithmeticError("on a CPU the kernels run only under TRITON_INTERPRET=1, with --dtype float32")
             if tl.tensor is None:
-                raise ArithmeticError("Triton can't be imported (pip install triton)")
+                raise ImportError("Triton is missing (pip install triton)")
             if cuda and wanted == "auto" and torch.cuda.get_device_capability()[0] < 8:
                 raise ArithmeticError("Triton is slow on GPUs before Ampere")
             with torch.random.fork_rng(devices=[self.device] * cuda):
@@ -2203,10 +2414,15 @@ class Job(Generic[_Settings]):
             if reason and wanted == "triton":
                 raise UserError(f"--kernels triton can't be used: {reason}; pass --kernels torch to go without")
             if reason:
+                self._triton_is_broken = cuda and bool(self._first_failure(self._build_a_kernel))
                 say(f"warning: all ranks use torch's kernels, not the fused ones: {reason}")
         self.fused = not self._verdicts[str(configs)]
         for encoder in encoders:
             encoder.fused = self.fused
+
+    def _build_a_kernel(self) -> None:
+        ids = torch.zeros(1, 16, dtype=torch.long, device=self.device)
+        fused_mask_tokens(ids, torch.zeros(1, 2, 16, device=self.device), SpecialIds(0, 1, 2, 3), 0.15, 0.85)
 
     def describe(self) -> str:
         kernels = "triton" if self.fused else "torch"
@@ -2268,6 +2484,8 @@ class Job(Generic[_Settings]):
         """Compile in place, which keeps the state dict's keys: whole on a GPU, one reused layer per shape on a CPU."""
         cuda = self.device.type == "cuda"
         compiler = os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")
+        if cuda and self._triton_is_broken:
+            return say("note: torch.compile needs Triton too, so the model runs eagerly")
         if not shutil.which(compiler):
             return say(
                 f"note: found no {'C' if cuda else 'C++'} compiler, so the model runs eagerly; install {compiler}"
@@ -2333,11 +2551,10 @@ class Job(Generic[_Settings]):
         """
         torch.cuda.synchronize()
         torch.cuda.set_stream(torch.cuda.Stream())  # the default one can't be captured, and DDP keeps to its first
-        graph, random = (
-            _StepGraph(make_step(), optimizer, inputs, self),
-            torch.cuda.default_generators[torch.cuda.current_device()],
-        )
-        eager, random_state = graph.warm_up(other_inputs), random.clone_state()
+        graph = _StepGraph(make_step(), optimizer, inputs, self)
+        eager = graph.warm_up(other_inputs)
+        random = torch.cuda.default_generators[torch.cuda.current_device()]
+        random_state = random.clone_state()
         reason = self._first_failure(graph.capture)
         graph.undo()
         reason = reason or self._first_failure(lambda: graph.compare(other_inputs, eager))
@@ -2354,7 +2571,7 @@ class Job(Generic[_Settings]):
 
 class _StepGraph:
     def __init__(self, step: _Step, optimizer: Optimizer, inputs: list[Tensor], job: Job[Any]) -> None:
-        self.step, self.inputs, self.job = step, inputs, job
+        self.step, self.optimizer, self.inputs, self.job = step, optimizer, inputs, job
         self.graph = torch.cuda.CUDAGraph()
         self.outputs: dict[str, Tensor] = {}
         self.state = optimizer._tensors()
@@ -2368,10 +2585,11 @@ class _StepGraph:
     def effects(self, step: _Step, inputs: list[Tensor]) -> dict[str, Tensor]:
         """What one step returns and changes. It is then undone."""
         self.job.seed_dropout(0)
+        self.optimizer.loss_scale.fill_(1)  # a step that overflowed would be skipped, and show nothing
         found = {name: x.to("cpu", copy=True) for name, x in step(*inputs).items()}
         for name, tensors in self.state.items():
-            pairs = zip(tensors, self.start[name], strict=True)
-            found[f"change in the {name}"] = torch.cat([(x.cpu() - before).flatten() for x, before in pairs])
+            pairs = zip(tensors, self.start[name], strict=True)  # by its size: Muon's direction magnifies any rounding
+            found[f"change in the {name}"] = torch.stack([(x.cpu() - before).double().norm() for x, before in pairs])
         self.undo()
         return found
 
@@ -2391,6 +2609,8 @@ class _StepGraph:
         for place, x in zip(self.inputs, inputs, strict=True):
             place.copy_(x)
         self.graph.replay()
+        if self.job.world > 1:  # NCCL's watchdog sees nothing in a graph. It times this out if the replay hangs
+            self.job.add_up(self.inputs[0])
         return dict(self.outputs)
 
     def compare(self, inputs: list[Tensor], eager: dict[str, Tensor]) -> None:
@@ -2405,8 +2625,7 @@ class _StepGraph:
 def _require_same_effects(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
     for name in eager:
         actual, expected = (x[name].float().nan_to_num(0, 0, 0) for x in (replayed, eager))  # float16 may overflow
-        tolerance = 0.1 if name.startswith("change") else 0.01  # sums by atomics vary, and Muon magnifies that
-        if (actual - expected).norm() > tolerance * expected.norm():
+        if (actual - expected).norm() > 0.02 * expected.norm():  # sums by atomics vary from run to run
             raise ArithmeticError(f"a replay's {name} differs from an eager step's")
 
 
@@ -2467,7 +2686,7 @@ def _choose_device(gpus: str | None, local_world: int) -> torch.device:
     if len(set(devices)) != local_world:
         raise UserError(
             f"--gpus {gpus} needs one process per GPU, and there are {local_world}; launch with: "
-            f"torchrun --nproc_per_node {len(set(devices))} {' '.join(sys.argv)}"
+            f"torchrun --nproc_per_node {len(set(devices))} {shlex.join(sys.argv)}"
         )
     if max(devices) >= (count := torch.cuda.device_count()):
         raise UserError(f"GPU {max(devices)} is needed and there are {count}; lower --nproc_per_node or change --gpus")
@@ -2599,9 +2818,11 @@ class Run:
     @classmethod
     def open(cls, job: Job[Any], script: str, data: str, global_batch: int, cpu_bfloat16: bool = False) -> "Run":
         """The run in --output_dir, new or to resume. `data` is a fingerprint, and `global_batch` the default."""
-        recipe = recipe_of(job.args)
+        recipe, folder = recipe_of(job.args), job.args.output_dir
+        if (folder / "config.json").exists() and not list_checkpoints(folder):
+            raise UserError(f"{folder} is a model folder, which a run in it would shadow; choose another --output_dir")
         facts = {"script": script, "data": data}
-        run = cls(job.args.output_dir, facts | recipe | {"global_batch_size": job.global_batch(global_batch)}, job.args)
+        run = cls(folder, facts | recipe | {"global_batch_size": job.global_batch(global_batch)}, job.args)
         if run.state:
             saved = run.state["settings"]
             defaults = plain_values({f.name: f.default for f in fields(job.args)})
@@ -2612,8 +2833,8 @@ class Run:
                     "have. Go on with the code that started it, or choose another --output_dir"
                 )
             configs_in(run.state, run.folder)
-        elif (run.folder / "model" / "config.json").exists():
-            raise UserError(f"{run.folder / 'model'} holds a model from another run; choose another --output_dir")
+        elif held := [path for path in (folder / "model", folder / "best") if (path / "config.json").exists()]:
+            raise UserError(f"{held[0]} holds a model from another run; choose another --output_dir")
         job.choose_dtype(run.state, cpu_bfloat16)
         return run
 
@@ -2631,10 +2852,8 @@ class Run:
         `contents` come from checkpoint_contents, and `columns` name up to six metrics for the screen.
         """
         self._job, self._model, self._optimizer, self._last = job, model, optimizer, last
-        self._contents: dict[str, Any] = contents | {
-            "device": job.device.type,
-            "dtype": str(job.dtype).removeprefix("torch."),
-        }
+        dtype = str(job.dtype).removeprefix("torch.")
+        self._contents: dict[str, Any] = contents | {"device": job.device.type, "dtype": dtype}
         self._columns, self._lines = [*columns[:6], "tokens_per_s"], 0
         self._began = time.monotonic() - self.state.get("elapsed", 0.0)
         self._tokens = self._logged_tokens = self.state.get("tokens", 0)
@@ -2647,7 +2866,7 @@ class Run:
                 if job.should_stop():
                     self.stop()
                 if self._step % self._args.save_interval == 0 or self._step == last:
-                    self._save_step()
+                    self.checkpoint()
                 if (step := self._step) == last:
                     return
                 job.seed_dropout(step)
@@ -2682,14 +2901,15 @@ class Run:
 
     def stop(self) -> NoReturn:
         """Save and end the script. All ranks must call it, as they do when job.should_stop() says so."""
-        self._save_step()
+        self.checkpoint()
         say(f"stopped at step {self._step} of {self._last}; run the same command to go on")
         raise Stopped
 
     def _info(self) -> dict[str, Any]:
         return {"settings": self.settings} | self._contents["info"] | {"steps": self._step, "tokens": int(self._tokens)}
 
-    def _save_step(self) -> None:
+    def checkpoint(self) -> None:
+        """Save this step now, unless it is saved. All ranks must call it."""
         if self._step == self.saved_step:
             return
         self._optimizer.check(self._step, self._last)
@@ -2703,16 +2923,17 @@ class Run:
             }
         self.save(self._step, self._model, self._optimizer, **contents)
 
-    def export(self) -> None:
-        """After the steps, write a model of one network to the run's folder `model`."""
+    def export(self, name: str = "model", **info: Any) -> None:
+        """Write a model of one network, as it now stands, to a folder in the run's. `info` goes into its card."""
         if self._writer:
-            self._export()
+            self._export(name, info)
         wait_for_ranks()  # they may read it next
 
-    def _export(self) -> None:
+    def _export(self, name: str, info: dict[str, Any]) -> None:
         [values] = self._contents["configs"].values()
         config, tokenizer = _config_from(values, self.folder), parse_tokenizer(self._contents["tokenizer"], self.folder)
-        save_model(self.folder / "model", SavedModel(config, self._model.state_dict(), tokenizer, self._info()))
+        saved = SavedModel(config, self._model.state_dict(), tokenizer, self._info() | info)
+        save_model(self.folder / name, saved)
 
     def _write_settings(self) -> None:
         if not self._writer:
@@ -2803,8 +3024,7 @@ class Run:
         """Mark the run as done. Any `scores` go into the log and the exported model's card."""
         if scores and self._writer:
             self.log(self.saved_step, "valid", scores)
-            self._contents["info"] = self._contents["info"] | {"scores": scores}
-            self._export()
+            self._export("model", {"scores": scores})
         if self._writer:
             write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
 
@@ -2815,6 +3035,8 @@ def each_seed(args: _AnyFinetuning) -> list[_AnyFinetuning]:
         return [args]
     if list_checkpoints(args.output_dir):
         raise UserError(f"{args.output_dir} holds a single run; give --seeds another --output_dir")
+    if dist.get_rank() == 0:  # or an earlier command's medians would pass for this one's
+        (args.output_dir / "results.json").unlink(missing_ok=True)
     seeds = range(args.seed, args.seed + args.seeds)
     return [replace(args, seed=seed, output_dir=args.output_dir / f"seed-{seed}") for seed in seeds]
 
@@ -2881,7 +3103,7 @@ def clean_exit() -> Iterator[None]:
         pass
     except KeyboardInterrupt:
         sys.exit(130)
-    except (UserError, OSError, RuntimeError) as error:
+    except (UserError, OSError, RuntimeError, MemoryError) as error:
         message = str(error)
         lost_rank = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in message.lower())
         if lost_rank:
@@ -2893,13 +3115,15 @@ def clean_exit() -> Iterator[None]:
             message = f"{error.filename or 'a file'}: {error.strerror or error}; {_CHECK_THE_PATH}"
         elif isinstance(error, torch.OutOfMemoryError):
             message = f"the model does not fit the GPU; free the GPU, or choose a smaller model ({message})"
+        elif isinstance(error, MemoryError) or "can't allocate memory" in message:
+            message = "out of memory; use a smaller model, shorter rows or smaller files"
         elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             message = f"torch.compile failed; pass --no_compile to run without it ({message})"
         elif not isinstance(error, UserError):
             raise
         if lost_rank or os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # let the first rank or the cause speak: torchrun then ends this process before it repeats
-        sys.exit(f"error: {message}")
+        sys.exit(_printable(f"error: {message}"))
     if dist.is_initialized():
         dist.destroy_process_group()
 

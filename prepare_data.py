@@ -2,14 +2,17 @@
 
     python prepare_data.py --input corpus/ --output shards --vocab_size 30522
     python prepare_data.py --input openwebtext.tar.xz --output shards --tokenizer google/electra-small-discriminator
+    python prepare_data.py --verify shards
 
-Text files hold a sentence or paragraph a line, and a blank line between documents. JSON Lines, WikiExtractor's files,
-gzip, bzip2, xz and tar are recognised. Everything streams, and no token is dropped.
+Text files hold a sentence or paragraph a line, and a blank line between documents. JSON Lines, CSV, Parquet, Arrow and
+WikiExtractor's files are read too, also in gzip, bzip2, xz, Zstandard or tar. All of it streams; no token is dropped.
 """
 
 import argparse
 import bz2
 import codecs
+import csv
+import errno
 import glob
 import gzip
 import hashlib
@@ -26,12 +29,13 @@ import shutil
 import string
 import tarfile
 import tempfile
+import textwrap
 import unicodedata
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -41,8 +45,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from tqdm import tqdm
 
 from model import (
-    COUNT,
     FORMAT_VERSION,
+    MAX_LENGTH,
+    MAX_VOCAB,
     SHARE,
     SHARE_BELOW_ONE,
     UNSPACED,
@@ -50,6 +55,8 @@ from model import (
     SpecialIds,
     UserError,
     as_namespace,
+    check_format,
+    check_json_size,
     clean_exit,
     fingerprint,
     flag,
@@ -70,6 +77,7 @@ from model import (
 )
 
 _MAX_RECORD = 100_000_000  # characters in one JSON record
+_MAX_TAR_HEADER = 2**20
 _MAX_NESTING = 8  # archives and compressed files inside one another
 _PIECE = 2**14  # longer lines are cut at a space, since the tokenizer needs about 120 bytes per character
 _CHUNK = 2**19  # characters handed to the tokenizer's threads at a time
@@ -83,30 +91,39 @@ class Settings:
     """Each field is a flag. Those that aren't marked free decide the shards, and are kept in their manifest."""
 
     input: tuple[str, ...] = flag(
-        MISSING, "files, folders or globs, also joined by commas", free=True, metavar="PATH", group="the text"
+        (), "files, folders or globs, also joined by commas; - for a pipe", free=True, metavar="PATH", group="the text"
     )
     valid_input: tuple[str, ...] | None = flag(
         None, "held-out text, in place of --valid_fraction", free=True, metavar="PATH"
     )
     valid_fraction: float = flag(0.005, "share of documents to hold out", SHARE_BELOW_ONE)
-    text_field: str = flag("text", "the field of a JSON record that holds its text")
+    text_field: str | None = flag(None, "the field or column that holds a record's text (default: text)")
     encoding: str | None = flag(None, "for files that are neither UTF-8 nor marked by a byte-order mark")
 
     tokenizer: str | None = flag(
         None, "a tokenizer.json, vocab.txt, model folder or hub name", free=True, group="the vocabulary"
     )
-    vocab_size: int | None = flag(None, "train WordPiece to this size (default: 30522)", number(int, "[16, inf)"))
+    vocab_size: int | None = flag(
+        None, "train WordPiece to this size (default: 30522)", number(int, f"[16, {MAX_VOCAB}]")
+    )
     no_lower_case: bool = flag(False, "keep case, in a trained vocabulary or with a vocab.txt")
 
-    output: Path = flag(MISSING, "the folder for the shards", free=True, metavar="DIR", group="the shards")
-    max_seq_length: int = flag(128, "tokens per row", number(int, "[5, inf)"), also="--max_seq_len")
+    output: Path = flag(None, "the folder for the shards", free=True, metavar="DIR", group="the shards")
+    max_seq_length: int = flag(128, "tokens per row", number(int, f"[5, {MAX_LENGTH}]"), also="--max_seq_len")
     short_seq_prob: float = flag(0.05, "share of rows that aim at a random shorter length", SHARE)
     whole_words: bool = flag(False, "also store where words start, which --whole_word_mask needs")
     seed: int = flag(0, "decides the held-out documents and the rows' cuts", WHOLE)
-    num_process: int | None = flag(None, "cores to use (default: all)", COUNT, free=True, metavar="COUNT")
+    num_process: int | None = flag(
+        None, "cores to use (default: all)", number(int, "[1, 1024]"), free=True, metavar="COUNT"
+    )
     overwrite: bool = flag(False, "replace other shards in the output folder", free=True)
+    verify: Path | None = flag(None, "only check these shards against their manifest", free=True, metavar="DIR")
 
     def __post_init__(self) -> None:
+        if bool(self.verify) == bool(self.input) or bool(self.input) != bool(self.output):
+            raise UserError("give --input and --output, or --verify alone (--help lists the flags)")
+        if "-" in self.input and not self.tokenizer:
+            raise UserError("a pipe can be read only once, and training a vocabulary takes a pass; give --tokenizer")
         if self.tokenizer and self.vocab_size:
             raise UserError("--tokenizer takes a vocabulary and --vocab_size trains one; give only one of them")
         try:
@@ -119,20 +136,31 @@ class Settings:
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     """For programs that change their settings as they go."""
-    return as_namespace(Settings(**read_flags(Settings, __doc__, argv)))
+    given = read_flags(Settings, __doc__, argv)
+    given.setdefault("text_field", "text")
+    return as_namespace(Settings(**given))
 
 
 # ---- Files to lines --------------------------------------------------------------------------------------------------
 
-_COMPRESSED: dict[bytes, Callable[..., Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d(1AY|\x17rE)": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
+_PIPE = Path("-")
+# Each packed form's signature, and the suffixes that promise it. Only the signature decides how a file is read.
+_FORMS = {
+    "gzip": (rb"\x1f\x8b", ".gz .tgz"),
+    "bzip2": (rb"BZh\d(1AY|\x17rE)", ".bz2 .tbz2"),
+    "xz": (rb"\xfd7zXZ", ".xz .txz"),
+    "Zstandard": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", ".zst .zstd"),
+    "tar": (rb"(?s).{257}ustar[\0 ]|\0{1024}", ".tar"),  # the second is an empty one
+    "Parquet": (rb"PAR1\x15", ".parquet"),
+    "Arrow": (rb"ARROW1\0|\xff{4}", ".arrow .feather"),
+    "zip": (rb"PK\x03\x04", ".zip"),
+    "PDF": (rb"%PDF-\d\.\d[\r\n]", ".pdf"),
 }
-_REFUSED = {".parquet": "Parquet", ".arrow": "Arrow", ".zst": "Zstandard", ".zip": "zip", ".pdf": "PDF"}
+_DECOMPRESS: dict[str, Callable[..., Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _JSON_START = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*"[^"]*"\s*:)')
+_ENTITY = re.compile("&(amp|lt|gt|quot);")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNDECODABLE = "\udcff"  # stands in for bad bytes, so that the error can name their line
 codecs.register_error("nanoelectra", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
@@ -143,6 +171,9 @@ def find_files(paths: Sequence[str], output: Path) -> list[Path]:
     """Expand folders, globs and comma lists, in an order that no locale changes. A name that exists is literal."""
     files: dict[Path, Path] = {}
     for name in (part for path in paths for part in ([path] if os.path.exists(path) else path.split(",")) if part):
+        if name == "-":
+            files[_PIPE] = _PIPE
+            continue
         matches = [name]
         if not os.path.exists(name):
             matches = sorted(glob.glob(os.path.expanduser(name), recursive=True))
@@ -158,49 +189,162 @@ def _walk(path: Path, output: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     elif not path.is_dir():
-        raise UserError(f"{path} is a pipe, a device or a broken link; save the text to a file and give that")
+        raise UserError(f"{path} is a pipe, a device or a broken link; to read a pipe, give --input - and --tokenizer")
     elif path.resolve() == output:
         raise UserError(f"{path} is both input and output; give --output a folder of its own")
+    elif (path / "state.json").exists() and any(path.glob("*.arrow")):  # from the datasets library's save_to_disk
+        yield from (path / entry["filename"] for entry in read_json(path / "state.json").get("_data_files", []))
     else:
         for child in sorted(path.iterdir()):
             if child.name.startswith("."):
                 say(f"note: skipping the hidden {child}")
-            elif child.resolve() != output:
+            elif child.resolve() != output and child.name != "dataset_dict.json":
                 yield from _walk(child, output)
 
 
-def read_lines(files: list[Path], args: Settings, title: str) -> Iterator[str | None]:
-    """Every line of text in the files, with None wherever a document ends."""
-    sizes = [file.stat().st_size for file in files]
+def read_lines(
+    files: list[Path], args: Settings, title: str, counts: Counter[str] | None = None
+) -> Iterator[str | None]:
+    """Every line of text in the files, with None wherever a document ends. What is skipped goes into `counts`."""
+    reader = _Reader(args, Counter() if counts is None else counts)
+    sizes = [0 if file == _PIPE else file.stat().st_size for file in files]
     with tqdm(desc=title, total=sum(sizes), unit="B", unit_scale=True, disable=None) as bar:
         for file, end, size in zip(files, itertools.accumulate(sizes), sizes, strict=True):
-            with users_files(), open(file, "rb") as stream:
-                for count, line in enumerate(_unpack(stream, str(file), args, 0)):
-                    if count % 256 == 0 and not stream.closed:
+            with users_files(), open(0 if file == _PIPE else file, "rb") as stream:
+                for count, line in enumerate(reader.unpack(stream, str(file), file.name.lower(), 0)):
+                    if count % 256 == 0 and size and not stream.closed:
                         bar.update(end - size + stream.tell() - bar.n)
                     yield line
             bar.update(end - bar.n)
 
 
-def _unpack(source: Any, name: str, args: Settings, depth: int) -> Iterator[str | None]:
-    """Compression and tar are told by their signatures, so that names and letter case don't matter."""
-    if depth > _MAX_NESTING:
-        raise UserError(f"{name} is packed more than {_MAX_NESTING} levels deep; unpack it first")
-    if kind := _REFUSED.get(Path(name).suffix.lower()):
-        raise UserError(f"{name} is a {kind} file; convert it to text or JSON Lines (plain, gzip, bzip2, xz or tar)")
-    try:
-        stream = io.BufferedReader(source, 2**16)
-        head = stream.peek()
-        if opener := next((opener for magic, opener in _COMPRESSED.items() if re.match(magic, head)), None):
-            yield from _unpack(opener(stream), name, args, depth + 1)
-        elif head[257:263] in (b"ustar\0", b"ustar "):
-            yield from _unpack_tar(stream, name, args, depth + 1)
+class _Reader:
+    """From a stream to lines. `name` is for messages, and `inner` is the file's name less the suffixes undone."""
+
+    def __init__(self, args: Settings, counts: Counter[str]) -> None:
+        self.args, self.counts = args, counts
+        self.field = args.text_field or "text"
+
+    def unpack(self, source: Any, name: str, inner: str, depth: int) -> Iterator[str | None]:
+        if depth > _MAX_NESTING:
+            raise UserError(f"{name} is packed more than {_MAX_NESTING} levels deep; unpack it first")
+        try:
+            stream, (stem, suffix) = io.BufferedReader(source, 2**16), os.path.splitext(inner)
+            form = next((form for form, (magic, _) in _FORMS.items() if re.match(magic, stream.peek())), None)
+            promised = next((form for form, (_, suffixes) in _FORMS.items() if suffix in suffixes.split()), None)
+            if form is None and promised:
+                start = stream.peek()[:40]
+                raise UserError(
+                    f"{name} is not the {promised} file that its name says: it starts {start!r}; fetch it again"
+                )
+            if form in ("zip", "PDF"):
+                raise UserError(f"{name} is a {form} file; unpack it, or convert it to text or JSON Lines")
+            if form is None:
+                with _decoded(stream, name, self.args.encoding) as text:
+                    yield from self.text(text, name, suffix)
+            elif form == "tar":
+                yield from self.tar(stream, name, depth + 1)
+            elif form in ("Parquet", "Arrow"):
+                yield from self.columns(stream, name, form, on_disk=depth == 0 and stream.seekable())
+            else:
+                plain = (
+                    _DECOMPRESS[form](stream) if form in _DECOMPRESS else _pyarrow(name).input_stream(stream, "zstd")
+                )
+                inner = stem + ".tar" * suffix.startswith(".t") if promised else inner
+                yield from self.unpack(plain, name, inner, depth + 1)
+        except (EOFError, OSError, UnicodeError, RecursionError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+            raise UserError(f"{name} is cut short or damaged ({error}); fetch it again, or check --encoding") from None
+
+    def tar(self, stream: IO[bytes], name: str, depth: int) -> Iterator[str | None]:
+        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_BoundedHeader) as archive:
+            archive.fileobj.seekable = lambda: False  # type: ignore[attr-defined]  # which its members ask, and it lacks
+            self.counts["skipped empty archives"] += not archive.offset
+            while archive.offset and (member := archive.next()):
+                archive.members.clear()  # type: ignore[attr-defined]  # or the archive remembers millions of them
+                path = Path(member.name)
+                if member.isfile() and not any(part.startswith(".") and part != ".." for part in path.parts):
+                    yield from self.unpack(
+                        archive.extractfile(member), f"{name}:{member.name}", path.name.lower(), depth
+                    )
+                elif not member.isdir():
+                    self.counts["skipped links and hidden files in archives"] += 1
+            # tarfile takes a cut or damaged header for the end. A real end is blocks of zeros and nothing else.
+            rest = archive.fileobj.read(2**20)
+            if not rest or rest.strip(b"\0") or (len(rest) == 2**20 and not archive.offset):
+                raise tarfile.ReadError("the archive has no proper end")
+
+    def columns(self, stream: Any, name: str, form: str, on_disk: bool) -> Iterator[str | None]:
+        """Parquet or Arrow, a batch of rows at a time."""
+        arrow = _pyarrow(name)
+        try:
+            if stream.peek().startswith(b"\xff"):
+                batches = arrow.ipc.open_stream(stream)
+                names = batches.schema.names
+            elif not on_disk:
+                raise UserError(f"{name} is a {form} file, which is read from its end; unpack it and give its path")
+            elif form == "Parquet":
+                file = arrow.parquet.ParquetFile(name, buffer_size=2**20, pre_buffer=False)
+                batches = file.iter_batches(256, columns=[self.field], use_threads=False)
+                names = file.schema_arrow.names
+            else:
+                file = arrow.ipc.open_file(stream)
+                batches, names = map(file.get_batch, range(file.num_record_batches)), file.schema.names
+            if self.field not in names:
+                raise UserError(f"{name} has no column {self.field!r} (it has {', '.join(names)}); set --text_field")
+            for i, value in enumerate((x for batch in batches for x in batch.column(self.field)), 1):
+                yield from self.record({self.field: value.as_py()}, f"{name}, row {i},")
+        except arrow.ArrowException as error:
+            raise OSError(error) from None
+
+    def text(self, text: IO[str], name: str, suffix: str) -> Iterator[str | None]:
+        lines = _numbered_lines(text, name)
+        place, first = next(((place, line) for place, line in lines if line.strip()), (0, ""))
+        lines = itertools.chain([(place, first)], lines)
+        cells = [cell.strip('" \n') for cell in re.split("[,;\t]", first)]
+        if not first:
+            self.counts["skipped empty files"] += 1
+        elif suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(first):
+            for where, record in _read_records(lines, name, whole=first.lstrip().startswith("[")):
+                yield from self.record(record, where)
+        elif suffix in (".csv", ".tsv") or (self.args.text_field in cells and len(cells) > 1):
+            for where, cell in _read_column(_whole_lines(lines, name), name, self.field):
+                yield from self.record(cell, where)
         else:
-            with _decoded(stream, name, args.encoding) as text:
-                yield from _read_text(text, name, args)
+            self.counts["plain files"] += 1
+            yield from _plain_lines((line for _, line in lines), name, wiki=first.lstrip().startswith("<doc "))
             yield None
-    except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
-        raise UserError(f"{name} is cut short or damaged ({error}); fetch it again, or check --encoding") from None
+
+    def record(self, record: Any, where: str) -> Iterator[str | None]:
+        """A document, from a string or from an object that has one."""
+        text = record.get(self.field, 0) if isinstance(record, dict) else record
+        if text is not None and not isinstance(text, str):
+            has = f"its fields are {', '.join(record)}" if isinstance(record, dict) else "it is not a JSON object"
+            raise UserError(f"{where} has no string in the field {self.field!r} ({has}); mend it, or set --text_field")
+        if not text or text.isspace():
+            self.counts["skipped empty records"] += 1
+            return
+        text, broken = _SURROGATE.subn("\ufffd", text)
+        if broken:
+            say(f"note: {where} has {broken} halves of surrogate pairs, which are read as U+FFFD")
+        stream = io.StringIO(text, newline=None)
+        yield from filter(None, _pieces(iter(lambda: stream.readline(_PIECE), "")))
+        yield None
+
+
+class _BoundedHeader(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        if self.type in b"xXgLK" and self.size > _MAX_TAR_HEADER:  # tarfile would read it whole
+            raise tarfile.ReadError(f"it has a header of over {_MAX_TAR_HEADER:,} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def _pyarrow(name: str) -> Any:
+    try:
+        import pyarrow.ipc
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"reading {name} needs the optional extra 'arrow'; run: pip install pyarrow") from None
+    return pyarrow
 
 
 def _decoded(stream: Any, name: str, given: str | None) -> IO[str]:
@@ -239,36 +383,13 @@ def _not_text(name: str, line: int, encoding: str) -> UserError:
     )
 
 
-def _unpack_tar(stream: IO[bytes], name: str, args: Settings, depth: int) -> Iterator[str | None]:
-    with tarfile.open(fileobj=stream, mode="r|") as archive:
-        archive.fileobj.seekable = lambda: False  # type: ignore[attr-defined]  # which its members ask, and it lacks
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # or the archive remembers millions of them
-            if member.isfile() and not Path(member.name).name.startswith("."):
-                yield from _unpack(archive.extractfile(member) or io.BytesIO(), f"{name}:{member.name}", args, depth)
-            elif not member.isdir():
-                say(f"note: skipping the link or hidden file {name}:{member.name}")
-        # tarfile takes a cut or damaged header for the end. A real end is blocks of zeros and nothing else.
-        rest = archive.fileobj.read(2**20)
-        if not rest or rest.strip(b"\0"):
-            raise tarfile.ReadError("the archive has no proper end")
-
-
-def _read_text(text: IO[str], name: str, args: Settings) -> Iterator[str | None]:
-    lines = _numbered_lines(text, name)
-    place, first = next(((place, line) for place, line in lines if line.strip()), (0, ""))
-    lines = itertools.chain([(place, first)], lines)
-    if re.search(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?$", name.lower()) or _JSON_START.match(first):
-        for where, record in _read_records(lines, name, whole=first.lstrip().startswith("[")):
-            yield from _record_lines(record, where, args.text_field)
-        return
-    wiki = first.lstrip().startswith("<doc ")
+def _plain_lines(parts: Iterable[str], name: str, wiki: bool) -> Iterator[str | None]:
     one_document = wiki or re.search(r"\d+-[0-9a-f]{32}\.txt$", name)  # OpenWebText has blank lines between paragraphs
-    for line in _pieces(line for _, line in lines):
+    for line in _pieces(parts):
         if wiki and re.fullmatch(r"<doc .*>|</doc>", line):
             yield None
         elif line:
-            yield re.sub("&(amp|lt|gt|quot);", lambda entity: html.unescape(entity[0]), line) if wiki else line
+            yield _ENTITY.sub(lambda entity: html.unescape(entity[0]), line) if wiki else line
         elif not one_document:
             yield None
 
@@ -302,33 +423,84 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
         yield rest.rstrip()
 
 
-def _read_records(lines: Iterator[tuple[int, str]], name: str, whole: bool) -> Iterator[tuple[str, Any]]:
-    """A JSON record a line, or with `whole` the items of one JSON list."""
-    for place, group in itertools.groupby(lines, lambda line: 1 if whole else line[0]):
-        where, text = f"{name}, line {place},", io.StringIO()
+def _whole_lines(parts: Iterator[tuple[int, str]], name: str, as_one: bool = False) -> Iterator[tuple[int, str]]:
+    for place, group in itertools.groupby(parts, lambda part: 1 if as_one else part[0]):
+        text = io.StringIO()
         for _, part in group:
             text.write(part)
             if text.tell() > _MAX_RECORD:
-                raise UserError(f"{where} starts a record of over {_MAX_RECORD:,} characters; split it into JSON Lines")
-        if not text.getvalue().strip():
+                raise UserError(
+                    f"{name}, line {place}, starts a record of over {_MAX_RECORD:,} characters; split it up"
+                )
+        line = text.getvalue()
+        text.close()
+        yield place, line
+
+
+def _read_records(parts: Iterator[tuple[int, str]], name: str, whole: bool) -> Iterator[tuple[str, Any]]:
+    """A JSON record a line, or with `whole` the items of one JSON list."""
+    for place, text in _whole_lines(parts, name, whole):
+        where = f"{name}, line {place},"
+        if text.isspace():
             continue
+        check_json_size(text, where)
         try:
-            record = json.loads(text.getvalue(), strict=False)
+            record = json.loads(text, strict=False)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{where} is not one whole JSON record ({error}); mend or remove it") from None
         yield from ((f"{name}, record {i},", item) for i, item in enumerate(record, 1)) if whole else [(where, record)]
 
 
-def _record_lines(record: Any, where: str, field: str) -> Iterator[str | None]:
-    if not isinstance(record, dict) or not isinstance(record.get(field), str):
-        has = f"its fields are {', '.join(record)}" if isinstance(record, dict) else "it is not a JSON object"
-        raise UserError(f"{where} has no string in the field {field!r} ({has}); mend it, or set --text_field")
-    text, broken = _SURROGATE.subn("\ufffd", record[field])
-    if broken:
-        say(f"note: {where} has {broken} halves of surrogate pairs, which are read as U+FFFD")
-    stream = io.StringIO(text, newline=None)
-    yield from filter(None, _pieces(iter(lambda: stream.readline(_PIECE), "")))
-    yield None
+def _read_column(lines: Iterator[tuple[int, str]], name: str, field: str) -> Iterator[tuple[str, str]]:
+    """Of CSV or TSV. The header is the first line in which a comma, tab or semicolon sets the field's name apart."""
+    csv.field_size_limit(_MAX_RECORD)
+    seen = []
+    for (_, line), delimiter in ((line, x) for line in itertools.islice(lines, 20) for x in ",\t;"):
+        seen.append(header := [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])])
+        if field in header:
+            break
+    else:
+        names = max(seen[:3], key=len)
+        has = textwrap.shorten(", ".join(names), 200)
+        raise UserError(f"{name} has no column {field!r} (its first line has {has}); set --text_field")
+    delimiter = "\t" if len(header) == 1 and ".tsv" in name.lower() else delimiter
+    for place, cells in _table_rows(lines, delimiter, len(header), name):
+        if any(map(str.strip, cells)) and (len(cells) <= header.index(field) or any(cells[len(header) :])):
+            raise UserError(
+                f"{name}, line {place}, has {len(cells)} cells where the header has {len(header)}; mend the row, and "
+                "put quotation marks round a text that holds the separator"
+            )
+        yield f"{name}, line {place},", "".join(cells[header.index(field) :][:1])
+
+
+def _table_rows(
+    lines: Iterator[tuple[int, str]], delimiter: str, width: int, name: str
+) -> Iterator[tuple[int, list[str]]]:
+    """TSV is often written without quoting, so there a row that can't be read with it is just split at its tabs."""
+    ahead: deque[tuple[int, str]] = deque()  # read for a row that turned out to be shorter
+
+    def row_lines() -> Iterator[str]:
+        for i in itertools.count():
+            if i == len(ahead):
+                ahead.extend(itertools.islice(lines, 1))
+            if i == len(ahead):
+                return
+            yield ahead[i][1]
+
+    while next(row_lines(), None) is not None:
+        (place, line), reader = ahead[0], csv.reader(row_lines(), delimiter=delimiter, strict=True)
+        try:
+            cells, taken = next(reader), reader.line_num
+        except csv.Error as error:
+            if delimiter != "\t":
+                raise UserError(f"{name}, line {place}, has a stray quotation mark ({error}); double it") from None
+            cells, taken = [], 1
+        whole_rows = taken > 1 and all(text.count("\t") == width - 1 > 0 for _, text in itertools.islice(ahead, taken))
+        if delimiter == "\t" and (len(cells) != width or whole_rows):
+            cells, taken = line.rstrip("\n").split("\t"), 1
+        for _ in range(taken):
+            ahead.popleft()
+        yield place, cells
 
 
 # ---- The vocabulary --------------------------------------------------------------------------------------------------
@@ -352,7 +524,10 @@ def sample_lines(lines: Iterable[str | None]) -> list[str]:
 def train_tokenizer(sample: list[str], size: int, lower_case: bool) -> Tokenizer:
     """WordPiece as in BERT, except that accents and other marks stay, and an unseen character costs only itself."""
     bert = normalizers.BertNormalizer(strip_accents=False, lowercase=lower_case)
-    normalizer = normalizers.Sequence([normalizers.NFC(), bert])
+    steps = [normalizers.NFC(), bert]
+    if lower_case and any("İ" in line or "\u0307" in line for line in sample):
+        steps.append(normalizers.Replace("i\u0307", "i"))  # İ is lowered to an i with a second dot
+    normalizer = normalizers.Sequence(steps)
     specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     entries = _choose_alphabet(sample, normalizer, size - len(specials))
     alphabet = [entry for entry in entries if len(entry) == 1]
@@ -433,6 +608,8 @@ def tokenize(
             encoding = next(encodings)
             ids, starts = encoding.ids, _word_starts(text, encoding, counts) if whole_words else []
             counts["characters"] += len(text)
+            if "&" in text:
+                counts["HTML entities"] += len(_ENTITY.findall(text))
             if unknown in ids:
                 with_unknown.append(text)
             if ids:
@@ -556,12 +733,9 @@ class _ShardWriter:
             self._files = {kind: open(f"{self._stem}-{len(self.shards):05d}{kind}", "w+b") for kind in self._kinds}  # noqa: SIM115
             self._write_headers()
         padding = self._length - len(row.ids)
-        try:
-            self._files[".npy"].write(np.array(row.ids + [self._pad] * padding, self._kinds[".npy"][0]).tobytes())
-            if ".words.npy" in self._files:
-                self._files[".words.npy"].write(np.packbits(row.starts + [True] * padding).tobytes())
-        except OSError as error:
-            raise UserError(f"could not write {self._files['.npy'].name} ({error}); make room, and run again") from None
+        self._files[".npy"].write(np.array(row.ids + [self._pad] * padding, self._kinds[".npy"][0]).tobytes())
+        if ".words.npy" in self._files:
+            self._files[".words.npy"].write(np.packbits(row.starts + [True] * padding).tobytes())
         self._rows += 1
         if self._rows * self._length >= _SHARD_TOKENS:
             self.close()
@@ -580,16 +754,13 @@ class _ShardWriter:
             self._files, self._rows = {}, 0
 
 
-@users_files()
 def _seal(file: Any) -> dict[str, Any]:
     """Sync and close a shard's file. Training checks its size and its two ends; the full hash is for copies."""
     with file:
         size = file.seek(0, os.SEEK_END)
         os.fsync(file.fileno())
         ends = fingerprint(os.pread(file.fileno(), 4096, offset) for offset in (0, max(0, size - 4096)))
-        file.seek(0)
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"file": Path(file.name).name, "bytes": size, "ends": ends, "sha256": sha256}
+    return {"file": Path(file.name).name, "bytes": size, "ends": ends, "sha256": _sha256(file.name)}
 
 
 def _bounded(lines: Iterable[_Line | None]) -> Iterator[_Line | None]:
@@ -612,7 +783,9 @@ def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenize
     chance, fraction = random.Random(args.seed), 0 if files["valid"] else args.valid_fraction
     for source in filter(files.get, files):
         split = None  # of the document being read
-        for line in _bounded(tokenize(read_lines(files[source], args, source), tokenizer, args.whole_words, counts)):
+        for line in _bounded(
+            tokenize(read_lines(files[source], args, source, counts), tokenizer, args.whole_words, counts)
+        ):
             if line and not split:
                 # The first document always trains, and any corpus of 20 documents gets a held-out one.
                 overdue = fraction and counts["train documents"] == 19 and not counts["valid documents"]
@@ -623,6 +796,8 @@ def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenize
                 for row in builders[split].add(line):
                     writers[split].add(row)
                     counts["padding"] += length - len(row.ids)
+                    counts["mostly empty rows"] += 2 * len(row.ids) < length
+                    counts["rows of two segments"] += row.ids.index(special.sep) < len(row.ids) - 1
             split = split if line else None
         if not counts[f"{source} tokens"]:
             raise UserError(f"the input holds no text; check {'--input' if source == 'train' else '--valid_input'}")
@@ -641,7 +816,7 @@ def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenize
     }
 
 
-def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
+def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, args: Settings) -> None:
     counts = Counter(manifest["counts"])
     rows = {split: sum(shard["rows"] for shard in manifest[split]) for split in ("train", "valid")}
     for split, n in rows.items():
@@ -657,8 +832,60 @@ def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> Non
         say("warning: the vocabulary does not cover this text; train one on it, with a large enough --vocab_size")
     if not tokenizer.encode("\U0002a6d6", add_special_tokens=False).ids:
         say("warning: this tokenizer drops the characters that it lacks, uncounted; give its model an unknown token")
+    for name in filter(counts.get, counts):
+        if name.startswith("skipped"):
+            say(f"note: {name}: {counts[name]:,}")
+    _warn_of_layout(counts, sum(rows.values()), args)
     if not rows["valid"]:
         say("note: nothing is held out; for evaluation give --valid_input, or text with 20 or more documents")
+
+
+def _warn_of_layout(counts: Counter[str], rows: int, args: Settings) -> None:
+    if args.text_field and counts["plain files"]:
+        say(
+            f"warning: {counts['plain files']:,} files were read whole, as plain text, without --text_field; "
+            "a table needs a header with that name"
+        )
+    if counts["mostly empty rows"] > rows / 4:
+        say(
+            f"warning: {counts['mostly empty rows'] / rows:.0%} of the rows are mostly padding, since a row holds one "
+            "document; put blank lines only between whole documents, not round headings, or lower --max_seq_length"
+        )
+    if counts["rows of two segments"] < rows / 10:
+        say(
+            f"warning: only {counts['rows of two segments'] / rows:.0%} of the rows have a second segment, which SQuAD "
+            "and sentence pairs rely on; it starts at a line break, so put each sentence on a line of its own"
+        )
+    if counts["HTML entities"] > counts["characters"] / 10**5:
+        say(f"warning: the text has {counts['HTML entities']:,} HTML entities, such as &amp;; use html.unescape on it")
+
+
+@users_files()
+def _verify(folder: Path) -> None:
+    manifest = read_json(folder / "manifest.json")
+    check_format(manifest, folder / "manifest.json")
+    hashes = {"tokenizer.json": manifest.get("tokenizer_sha256")} | {x["file"]: x["sha256"] for x in _entries(manifest)}
+    damaged = [
+        name
+        for name in tqdm(hashes, disable=None)
+        if not (folder / name).exists() or _sha256(folder / name) != hashes[name]
+    ]
+    if damaged:
+        named = textwrap.shorten(", ".join(damaged), 500)
+        raise UserError(
+            f"{len(damaged):,} files in {folder} are missing or damaged: {named}; copy or prepare them again"
+        )
+    say(f"all {len(hashes):,} files in {folder} match their manifest")
+
+
+def _sha256(path: Path | str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _entries(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    shards = [*manifest.get("train", []), *manifest.get("valid", [])]
+    return shards + [shard["words"] for shard in shards if "words" in shard]
 
 
 def _shard_files(folder: Path) -> list[Path]:
@@ -672,8 +899,7 @@ def _holds(folder: Path, settings: dict[str, Any]) -> bool:
     manifest, sizes = read_json(folder / "manifest.json"), {f.name: f.stat().st_size for f in _shard_files(folder)}
     if manifest.get("settings") != settings or "tokenizer.json" not in sizes:
         return False
-    entries = (entry for shard in manifest["train"] + manifest["valid"] for entry in (shard, shard.get("words", shard)))
-    return all(sizes.get(entry["file"]) == entry["bytes"] for entry in entries)
+    return all(sizes.get(entry["file"]) == entry["bytes"] for entry in _entries(manifest))
 
 
 def _input_files(args: Settings) -> dict[str, list[Path]]:
@@ -690,8 +916,15 @@ def _input_files(args: Settings) -> dict[str, list[Path]]:
 
 def _settings(args: Settings, files: dict[str, list[Path]], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """All that decides the shards, so that a repeated command can tell that its work is done."""
-    settings = recipe_of(args)
-    stamps = [[(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in group] for group in files.values()]
+    settings = recipe_of(args) | {"text_field": args.text_field or "text"}
+
+    def stamp(file: Path) -> tuple[Any, ...]:
+        if file == _PIPE:  # whose text may be new each time
+            return (os.urandom(8),)
+        table = re.search(r"(?i)\.[ct]sv\b", file.name)  # the first release read those as plain text
+        return file.name, file.stat().st_size, file.stat().st_mtime_ns, *(["table"] if table else [])
+
+    stamps = [list(map(stamp, group)) for group in files.values()]
     settings["input"] = fingerprint([ascii(stamps).encode(), tokenizer.to_str().encode() if tokenizer else b""])
     return settings
 
@@ -702,11 +935,16 @@ def _new_tokenizer(files: list[Path], args: Settings) -> Tokenizer:
     return train_tokenizer(sample, args.vocab_size or 30522, not args.no_lower_case)
 
 
+def _remove_shards(folder: Path, keep_tokenizer: bool) -> None:
+    for file in _shard_files(folder):
+        if not (keep_tokenizer and file.name == "tokenizer.json"):
+            file.unlink()
+
+
 @users_files()
 def _move_in(staging: Path, output: Path) -> None:
     """Old shards go only once the new are complete. The manifest goes first and arrives last."""
-    for file in _shard_files(output):
-        file.unlink()
+    _remove_shards(output, keep_tokenizer=True)  # it may be the one that --tokenizer names
     for file in reversed(_shard_files(staging)):
         file.replace(output / file.name)
     staging.rmdir()
@@ -715,6 +953,8 @@ def _move_in(staging: Path, output: Path) -> None:
 @clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = Settings(**read_flags(Settings, __doc__, argv))
+    if args.verify:
+        return _verify(args.verify)
     if args.num_process:
         os.environ["RAYON_NUM_THREADS"] = str(args.num_process)
     files = _input_files(args)
@@ -726,8 +966,7 @@ def main(argv: list[str] | None = None) -> None:
         if whole and not args.overwrite and _holds(output, settings):
             return say(f"{output} holds these shards already; pass --overwrite to make them again")
         if not whole and (staging / "manifest.json").exists():  # a job was killed while it moved its files in
-            for file in _shard_files(output):
-                file.unlink()
+            _remove_shards(output, keep_tokenizer=args.overwrite)
         if _shard_files(output) and not args.overwrite:
             raise UserError(f"{output} holds other or damaged shards, or a tokenizer; pass --overwrite to replace them")
         shutil.rmtree(staging, ignore_errors=True)
@@ -736,11 +975,15 @@ def main(argv: list[str] | None = None) -> None:
             tokenizer = tokenizer or _new_tokenizer(files["train"], args)
             manifest = write_shards(staging, files, tokenizer, args) | {"settings": settings}
             write_json(staging / "manifest.json", manifest)
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(output if is_new else staging, ignore_errors=True)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise UserError(
+                    f"could not write to {output} ({error}); make room, and run the command again"
+                ) from None
             raise
         _move_in(staging, output)
-    _report(output, manifest, tokenizer)
+    _report(output, manifest, tokenizer, args)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ import json
 import math
 import mmap
 import resource
+import shlex
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
@@ -77,6 +78,7 @@ from model import (
 
 _EVAL_TOKENS = 2**20  # an evaluation reads a fixed sample of at most this many held-out positions
 _AUC_BINS = 4096
+_SCALE = number(float, "(0, 100]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,12 +86,15 @@ class Settings(TrainingSettings):
     """Each field is a flag. A resumed run must repeat all that aren't marked free."""
 
     data: tuple[str, ...] = flag(MISSING, "folders from prepare_data.py", free=True, metavar="SHARDS", group="the data")
+    data_weights: tuple[float, ...] | None = flag(
+        None, "each folder's share of the rows (default: by size)", NON_NEGATIVE
+    )
     max_seq_length: int | None = flag(None, "only checked against the shards", COUNT, free=True, also="--max_seq_len")
 
     model_name: str = flag("small", "the preset of shape and schedule", list(PRESETS), group="the networks")
     config_overrides: str | None = flag(None, "changes to the shape, as hidden_size=512,num_hidden_layers=4")
-    generator_units_scale: float = flag(None, "its width over the discriminator's (default: the preset's)", POSITIVE)
-    generator_layers_scale: float = flag(1.0, "its depth over the discriminator's", POSITIVE)
+    generator_units_scale: float = flag(None, "its width over the discriminator's (default: the preset's)", _SCALE)
+    generator_layers_scale: float = flag(1.0, "its depth over the discriminator's", _SCALE)
     init_discriminator: str | None = flag(None, "start from this folder, run, checkpoint or hub name", metavar="MODEL")
     init_generator: str | None = flag(None, "the same, for the generator", metavar="MODEL")
 
@@ -153,6 +158,11 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     return result.astype(np.int64)
 
 
+def _in_epochs(places: np.ndarray, size: int, seed: int) -> np.ndarray:
+    epochs, indices = np.divmod(places, max(1, size))
+    return permute(indices, max(1, size), epochs.astype(np.uint64) + np.uint64(seed << 32))
+
+
 def _most_open_files() -> int:
     """Raise this process's limit as far as is allowed and useful, since mapping a shard is slow beside a read."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # negative if unlimited
@@ -165,13 +175,23 @@ def _most_open_files() -> int:
 class Shards:
     """The rows of one split, over all folders, mapped into memory as they are needed."""
 
-    def __init__(self, manifests: dict[Path, dict[str, Any]], split: str, words: bool = False) -> None:
+    def __init__(
+        self,
+        manifests: dict[Path, dict[str, Any]],
+        split: str,
+        words: bool = False,
+        vocab: int = 2**32,
+        weights: Sequence[float] | None = None,
+    ) -> None:
         self._shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest[split]]
         self._firsts = np.cumsum([0] + [shard["rows"] for _, shard in self._shards])
         self._map = functools.lru_cache(_most_open_files() // 4)(self._open)  # each map holds its file open
         self.rows = int(self._firsts[-1])
         manifest = next(iter(manifests.values()))
         self.length, self._dtype = manifest["length"], np.dtype(manifest["dtype"])
+        self._special, self._vocab = SpecialIds(**manifest["special_ids"]), vocab
+        self.sizes = [sum(shard["rows"] for shard in manifest[split]) for manifest in manifests.values()]
+        self._weights = weights and [round(weight / sum(weights) * 2**20) for weight in weights]
         self.has_words = all("words" in shard for _, shard in self._shards)
         self.fingerprint = fingerprint(shard["sha256"].encode() for _, shard in self._shards)
         for index in range(len(self._shards)):  # find a bad shard now, not days into the run
@@ -195,9 +215,19 @@ class Shards:
         )
 
     def shuffled(self, places: range, seed: int) -> np.ndarray:
-        """The rows at these places in the endless stream of shuffled epochs."""
-        epochs, indices = np.divmod(np.arange(places.start, places.stop), self.rows)
-        return permute(indices, self.rows, epochs.astype(np.uint64) + np.uint64(seed << 32))
+        """The rows at these places in the endless stream of shuffled epochs. With weights, each folder has its own."""
+        left = np.arange(places.start, places.stop)
+        if not self._weights:
+            return _in_epochs(left, self.rows, seed)
+        rows, todo = np.empty_like(left), np.arange(len(left))
+        for i, weight in enumerate(self._weights):
+            if weight:  # the folder takes evenly spaced places, and the later ones share the rest
+                total = sum(self._weights[i:])
+                taken = left * weight // total  # before this place
+                mine = (left + 1) * weight // total > taken
+                rows[todo[mine]] = sum(self.sizes[:i]) + _in_epochs(taken[mine], self.sizes[i], seed)
+                left, todo = (left - taken)[~mine], todo[~mine]
+        return rows
 
     def read(self, rows: np.ndarray, words: bool = False) -> np.ndarray:
         """Token ids [rows, length], or with `words` whether each token starts a word."""
@@ -214,7 +244,21 @@ class Shards:
         if words:
             packed = np.frombuffer(b"".join(parts), np.uint8).reshape(-1, width)
             return np.unpackbits(packed, axis=1, count=self.length).astype(bool)
-        return np.frombuffer(b"".join(parts), self._dtype).reshape(-1, self.length).astype(np.int64)
+        ids = np.frombuffer(b"".join(parts), self._dtype).reshape(-1, self.length).astype(np.int64)
+        if (damaged := ~self._is_well_formed(ids)).any():
+            folder, shard = self._shards[shards[damaged][0]]
+            raise UserError(
+                f"{folder / shard['file']} is damaged: it has a row that prepare_data.py can't have written. Copy it "
+                f"again, and check the others with: prepare_data.py --verify {shlex.quote(str(folder))}"
+            )
+        return ids
+
+    def _is_well_formed(self, ids: np.ndarray) -> np.ndarray:
+        """Whether each row is [CLS], known tokens up to a [SEP], and then only padding."""
+        lengths = (ids != self._special.pad).sum(1, keepdims=True)
+        padded = ((ids == self._special.pad) == (np.arange(self.length) >= lengths)).all(1)
+        closed = np.take_along_axis(ids, lengths - 1, 1)[:, 0] == self._special.sep
+        return (ids[:, 0] == self._special.cls) & closed & padded & (ids < self._vocab).all(1)
 
 
 class Corpus:
@@ -224,6 +268,10 @@ class Corpus:
     def __init__(self, args: Settings) -> None:
         names = [name for path in args.data for name in ([path] if Path(path).exists() else path.split(","))]
         manifests = {Path(name): _read_manifest(Path(name), args.max_seq_length or 128) for name in names}
+        weights = getattr(args, "data_weights", None)  # a program's own namespace may lack it
+        if weights and (len(weights) != len(names) or not 0 < sum(weights) < math.inf or len(manifests) < len(names)):
+            raise UserError(f"--data_weights needs a weight for each of {len(manifests)} different folders, not all 0")
+        self.repeated = len({Path(name).resolve() for name in names}) < len(names)
         folder, first = next(iter(manifests.items()))
         length, wanted = first["length"], args.max_seq_length
         for other, manifest in manifests.items():
@@ -235,7 +283,7 @@ class Corpus:
             if any(manifest[key] != first[key] for key in ("tokenizer_sha256", "length")):
                 raise UserError(
                     f"{other} and {folder} differ in tokenizer or row length; make the first again with: "
-                    f"prepare_data.py --tokenizer {folder} --max_seq_length {length} ..."
+                    f"prepare_data.py --tokenizer {shlex.quote(str(folder))} --max_seq_length {length} ..."
                 )
         if wanted not in (None, length):
             raise UserError(
@@ -244,7 +292,10 @@ class Corpus:
             )
         self.tokenizer = parse_tokenizer((folder / "tokenizer.json").read_bytes(), folder)
         self.special, self.length = SpecialIds(**first["special_ids"]), length
-        self.train, self.valid = (Shards(manifests, split, args.whole_word_mask) for split in ("train", "valid"))
+        options = args.whole_word_mask, vocab_size(self.tokenizer)
+        self.train, self.valid = Shards(manifests, "train", *options, weights), Shards(manifests, "valid", *options)
+        several = manifests if len(manifests) > 1 else {}
+        self.valid_parts = {str(path): Shards({path: x}, "valid", *options) for path, x in several.items()}
         if args.whole_word_mask and not self.train.has_words:
             raise UserError(
                 "--whole_word_mask needs to know where words start, and these shards don't say; "
@@ -385,7 +436,7 @@ def build_model(args: Settings, corpus: Corpus, kind: _Kind = Electra) -> tuple[
     torch.manual_seed(args.seed)
     model = kind(_configs(args, corpus, starts), args)
     if starts:
-        _fill_from(starts, model)
+        _fill_from({part: _with_new_tokens(saved, corpus, part) for part, saved in starts.items()}, model)
     lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
     return model, {"trained_length": max(lengths)}
 
@@ -413,8 +464,26 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
             "--init_generator and --init_discriminator can't share embeddings, as their tables differ in "
             "size; give a pair that was trained together, or only one of them"
         )
+    shared["vocab_size"] = max(shared["vocab_size"], vocab_size(corpus.tokenizer))
     shared["max_position_embeddings"] = max(corpus.length, *(donor.max_position_embeddings for donor in donors))
     return {part: with_dropout(replace(config, **shared), args) for part, config in configs.items()}
+
+
+def _with_new_tokens(saved: SavedModel, corpus: Corpus, part: str) -> SavedModel:
+    """A token that the shards' tokenizer adds starts from the mean of the pieces that spelt it before."""
+    known = saved.tokenizer.get_vocab()
+    new = {i: token for token, i in corpus.tokenizer.get_vocab().items() if token not in known}
+    if not new:
+        return saved
+    say(f"{part}: {len(new):,} new tokens start from the mean of their old pieces")
+    texts = [corpus.tokenizer.decode([i]).removeprefix("##") for i in new]
+    pieces = [x.ids or slice(None) for x in saved.tokenizer.encode_batch(texts, add_special_tokens=False)]
+    grown = {}
+    for name in saved.weights.keys() & {"encoder.embeddings.word.weight", "lm_bias"}:
+        old = saved.weights[name]
+        grown[name] = torch.cat([old, old.new_zeros(max(0, max(new) + 1 - len(old)), *old.shape[1:])])
+        grown[name][list(new)] = torch.stack([old[ids].mean(0) for ids in pieces])
+    return replace(saved, weights=saved.weights | grown)
 
 
 def _fill_from(starts: dict[str, SavedModel], model: Electra) -> None:
@@ -422,23 +491,31 @@ def _fill_from(starts: dict[str, SavedModel], model: Electra) -> None:
         if part not in starts:
             say(f"{part}: new weights, apart from the shared embeddings")
             continue
-        saved, network, name = starts[part], model.get_submodule(part), "encoder.embeddings.position.weight"
+        saved, network = starts[part], model.get_submodule(part)
+        name = "encoder.embeddings.position.weight"
         table = network.get_parameter(name).detach()
         known = saved.weights.get(name, table)
         if len(known) < len(table):
             say(f"{part}: positions {len(known)} to {len(table) - 1} are new")
             saved = replace(saved, weights=saved.weights | {name: torch.cat([known, table[len(known) :]])})
         say(f"{part}: from {saved.source}; new weights: {', '.join(saved.load_into(network)) or 'none'}")
+    if len(starts) == 2:
+        name = "encoder.embeddings.word.weight"
+        if not torch.equal(starts["generator"].weights[name], model.generator.get_parameter(name)):
+            say(
+                "warning: the generator's embeddings are replaced by the discriminator's, which differ, so it must "
+                "learn to read them; give a pair that was trained together"
+            )
 
 
 def _load_starts(args: Settings, corpus: Corpus) -> dict[str, SavedModel]:
     sources = {"discriminator": args.init_discriminator, "generator": args.init_generator}
     starts = {part: load_model(source, part) for part, source in sources.items() if source}
     for saved in starts.values():
-        if saved.tokenizer.get_vocab() != corpus.tokenizer.get_vocab():
+        if not saved.tokenizer.get_vocab().items() <= corpus.tokenizer.get_vocab().items():
             raise UserError(
-                f"{saved.source} has another vocabulary than the shards; make them with its tokenizer.json, "
-                "through prepare_data.py --tokenizer"
+                f"{saved.source} has another vocabulary than the shards; make them with its tokenizer.json, to "
+                "which you may add tokens, through prepare_data.py --tokenizer"
             )
     return {"generator": starts.popitem()[1]} if starts and args.objective == "mlm" else starts
 
@@ -479,12 +556,26 @@ def _histogram(calls: Tensor, replaced: Tensor, real: Tensor) -> Tensor:
     return counts.index_add_(0, (bins + _AUC_BINS * replaced).flatten(), real.flatten().double()).view(2, -1)
 
 
-@torch.no_grad()
 def evaluate(model: Electra, corpus: Corpus, job: Job[Settings], micro: int) -> dict[str, float] | None:
     """Held-out metrics, on the same rows and masks every time and for every seed. None if told to stop on the way."""
-    rows = range(min(corpus.valid.rows, max(1, _EVAL_TOKENS // corpus.length)))
+    metrics = _evaluate_on(corpus.valid, model, corpus, job, micro)
+    for folder, shards in corpus.valid_parts.items():
+        if metrics and shards.rows:
+            if not (own := _evaluate_on(shards, model, corpus, job, micro)):
+                return None
+            losses = {name: own[name] for name in ("loss", "gen_loss", "disc_loss") if name in own}
+            say(f"held out in {folder}: " + "  ".join(f"{name} {x:.4f}" for name, x in losses.items()))
+            metrics |= {f"{name}/{folder}": x for name, x in losses.items()}
+    return metrics
+
+
+@torch.no_grad()
+def _evaluate_on(
+    shards: Shards, model: Electra, corpus: Corpus, job: Job[Settings], micro: int
+) -> dict[str, float] | None:
+    rows = range(min(shards.rows, max(1, _EVAL_TOKENS // corpus.length)))
     firsts = range(0, max(1, len(rows)), micro * job.world)
-    batches = [load_batch(corpus, corpus.valid, rows[i + job.rank * micro :][:micro], micro, job, 0) for i in firsts]
+    batches = [load_batch(corpus, shards, rows[i + job.rank * micro :][:micro], micro, job, 0) for i in firsts]
     totals = job.add_up(torch.stack([model.totals(batch) for batch in batches]).sum(0)) / (len(batches) * job.world)
     sums: dict[str, Tensor] = {}
     histogram = torch.zeros(2, _AUC_BINS, dtype=torch.float64, device=job.device)
@@ -495,7 +586,7 @@ def evaluate(model: Electra, corpus: Corpus, job: Job[Settings], micro: int) -> 
             loss, _, calls, corrupted = model.eval()(batch, totals)
         sums = _add(sums, {"loss": mean_over(loss)} | model.metrics)
         histogram += _histogram(calls, corrupted != batch.ids, batch.real)
-        if batch is batches[0]:
+        if batch is batches[0] and shards is corpus.valid:
             _show_sample(batch.ids[0], corrupted[0], calls[0], corpus)
     model.train()
     metrics = job.means(_with_constant_guess({name: job.add_up(pair) for name, pair in sums.items()}))
@@ -588,7 +679,8 @@ def should_compile(job: Job[Settings]) -> bool:
 
 
 def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents: dict[str, Any]) -> None:
-    args, global_batch, last = job.args, run.settings["global_batch_size"], job.args.num_train_steps
+    args = job.args
+    global_batch, last = run.settings["global_batch_size"], args.num_train_steps
     micro = job.micro_batch(global_batch, model.config, corpus.length)
     optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
     flops = model.flops_per_token(corpus.length, args.mask_prob)
@@ -596,9 +688,15 @@ def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents
     if model.discriminator:
         columns[2:4] = ["disc_loss", "disc_constant_loss", "disc_auc"]
     _announce(model, corpus, global_batch, args)
+    evaluating = args.do_eval and corpus.valid.rows
+    continued = (args.init_discriminator or args.init_generator) and not run.saved_step
+    with memory_advice("--batch_size", micro):
+        before = evaluate(model, corpus, job, micro) if evaluating and continued else None
 
     def validate(step: int) -> None:
-        if args.do_eval and corpus.valid.rows:
+        if step == 0 and before:
+            run.log(0, "valid", before)
+        elif step > 0 and evaluating:
             run.log(step, "valid", evaluate(model, corpus, job, micro) or run.stop())
 
     with (
@@ -608,7 +706,7 @@ def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents
         suppress(Stopped),
     ):
         for step in run.steps(job, model, optimizer, last, contents, columns):
-            if step > 0 and step % args.eval_interval == 0:
+            if step % args.eval_interval == 0:
                 validate(step)
             lr = learning_rate(step, args.lr, args.warmup_steps, last)
             metrics = take_step(*_step_inputs(corpus, step, lr, global_batch, micro, job))
@@ -624,6 +722,12 @@ def _announce(model: Electra, corpus: Corpus, global_batch: int, args: Settings)
     last, parameters = args.num_train_steps, sum(p.numel() for p in model.parameters())
     epochs = last * global_batch / corpus.train.rows
     say(f"{parameters:,} parameters; {last:,} steps of {global_batch} x {corpus.length} tokens, {epochs:.3g} epochs")
+    weights = args.data_weights or corpus.train.sizes
+    for folder, rows, weight in zip(corpus.valid_parts, corpus.train.sizes, weights, strict=False):
+        share = weight / sum(weights)
+        say(f"{folder}: {rows:,} rows, {share:.1%} of those drawn, {share * last * global_batch / rows:.3g} epochs")
+    if corpus.repeated:
+        say("warning: --data names a folder twice; to draw more of its rows, name it once and give --data_weights")
     if args.warmup_steps >= last:
         say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
 
@@ -631,14 +735,16 @@ def _announce(model: Electra, corpus: Corpus, global_batch: int, args: Settings)
 # ---- The command -----------------------------------------------------------------------------------------------------
 
 
-def _evaluate_run(args: Settings, kind: _Kind) -> None:
-    """--do_eval alone: the newest checkpoint under its own settings. It only reads, so the run may be going on."""
-    if not (file := newest_checkpoint(args.output_dir)):
-        raise UserError(f"{args.output_dir} holds no checkpoint to evaluate; train first, with --do_train")
-    state = read_checkpoint(file, verify=False)
-    saved = {name: x for name, x in state["settings"].items() if name not in ("script", "data")}
+def _saved_model(file: Path, state: dict[str, Any], args: Settings, kind: _Kind) -> tuple[Settings, Corpus, Electra]:
+    """A checkpoint's model, under its own settings."""
+    saved = {name: x for name, x in state["settings"].items() if name not in ("script", "data", "data_weights")}
     if state["settings"]["script"] != "pretrain_electra" or not saved.keys() <= vars(args).keys():
         raise UserError(f"{args.output_dir} is another script's run; evaluate it with the script that trained it")
+    for name in (
+        vars(args).keys() - Settings.__dataclass_fields__.keys()
+    ):  # another script's flags may choose its `kind`
+        if name in recipe_of(args) and saved.get(name) != recipe_of(args)[name]:
+            raise UserError(f"{args.output_dir} holds a run with {name} = {saved.get(name)}; repeat that")
     args = replace(args, **{name: saved[name] for name in recipe_of(args) if name in saved})
     corpus, model = Corpus(args), kind(configs_in(state, file), args)
     if parse_tokenizer(state["tokenizer"], file).get_vocab() != corpus.tokenizer.get_vocab():
@@ -646,14 +752,33 @@ def _evaluate_run(args: Settings, kind: _Kind) -> None:
     if corpus.length > model.config.max_position_embeddings:
         raise UserError(f"{file} has {model.config.max_position_embeddings} positions; give --data with shorter rows")
     model.load_state_dict(state["model"])
+    return args, corpus, model
+
+
+def _evaluate_run(args: Settings, corpus: Corpus, kind: _Kind) -> None:
+    """--do_eval alone: the newest checkpoint, or else the model to start from. It only reads, so a run may go on."""
+    state: dict[str, Any] = {}
+    if file := newest_checkpoint(args.output_dir):
+        state = read_checkpoint(file, verify=False)
+        args, corpus, model = _saved_model(file, state, args, kind)
+    elif args.init_discriminator or args.init_generator:
+        model = build_model(args, corpus, kind)[0]
+    else:
+        raise UserError(
+            f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init_*"
+        )
     job = Job(args)
-    job.choose_dtype(state)
+    job.choose_dtype(state, cpu_bfloat16=True)
     _choose_kernels(model, corpus, job)
-    micro = job.micro_batch(saved["global_batch_size"], model.config, corpus.length)
+    micro = job.micro_batch(job.global_batch(PRESETS[args.model_name].global_batch_size), model.config, corpus.length)
     with memory_advice("--batch_size", micro):
         metrics = evaluate(model.to(job.device), corpus, job, micro)
     record = {name: x if math.isfinite(x) else None for name, x in (metrics or {}).items()}
-    say(json.dumps({"step": state["step"], "split": "valid", **record}) if metrics else "stopped by --max_minutes")
+    say(
+        json.dumps({"step": state.get("step", 0), "split": "valid", **record})
+        if metrics
+        else "stopped by --max_minutes"
+    )
 
 
 def pretrain(args: Settings, kind: _Kind = Electra) -> None:
@@ -665,7 +790,7 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
             raise UserError(f"the shards have no held-out rows to evaluate; {remedy}")
         say(f"note: the shards have no held-out rows, so there is no evaluation; {remedy}")
     if not args.do_train:
-        return _evaluate_run(args, kind)
+        return _evaluate_run(args, corpus, kind)
 
     # A resumed run needs only its checkpoint. A new one is built before its folder, so that a mistake leaves nothing.
     job = Job(args)

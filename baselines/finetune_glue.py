@@ -61,7 +61,7 @@ class Settings(m.FinetuningSettings):
     text_columns: tuple[str, ...] | None = flag(None, "one or two names (default: the model's)", metavar="NAME")
     label_column: str | None = flag(None, "its name (default: the model's)", metavar="NAME")
     regression: bool = flag(False, "the labels are numbers")
-    max_seq_length: int = flag(None, "tokens per row (default: 128)", m.number(int, "[8, inf)"), also="--max_seq_len")
+    max_seq_length: int = flag(None, "tokens per row (default: 128)", m.LENGTH, also="--max_seq_len")
 
     recipe: Literal["paper", "transformers"] = flag("paper", "whose head, loss and defaults", group="the optimiser")
     epochs: float = flag(None, "passes over the rows (default: the recipe's for the task)")
@@ -76,6 +76,11 @@ class Settings(m.FinetuningSettings):
             raise UserError("--task has its own files and labels; give it, or the flags for a table of your own")
         if len(self.text_columns or ()) > 2:
             raise UserError("--text_columns takes one name, or two for pairs")
+
+    @property
+    def trains(self) -> bool:
+        """A fine-tuned model is only scored on a task, unless --do_train is given."""
+        return self.do_train or not self.do_eval and bool(self.train_file or (self.task and not self.param_checkpoint))
 
 
 def _with_recipe(args: Settings, saved: m.SavedModel) -> Settings:
@@ -189,14 +194,18 @@ def _delimited_records(text: str, names: list[str], path: Path) -> Iterator[tupl
 
 def _cells(lines: list[str], start: int, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     """A TSV file may be quoted, as spreadsheets save it. If any line's quotation marks don't fit that, all are text."""
-    quoted_cell = r'("([^"]|"")*+"|[^"\t\r\n]*+)'
-    raw = delimiter == "\t" and not re.fullmatch(rf"(?:{quoted_cell}[\t\r\n])*+{quoted_cell}", "".join(lines[start:]))
+    tabs = {line.count("\t") for line in lines[start - 1 :] if line.strip()}
+    inside = (
+        r'[^"\r\n]' if len(tabs) == 1 and tabs != {0} else '[^"]'
+    )  # if every line is a whole row, no cell spans two
+    cell = rf'("({inside}|"")*+"|[^"\t\r\n]*+)'
+    raw = delimiter == "\t" and not re.fullmatch(rf"(?:{cell}[\t\r\n])*+{cell}", "".join(lines[start:]))
     quoting: Any = csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL
     reader = csv.reader(lines[start:], delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     line = start + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells)) or cells == [""]:  # that is how a lone column holds an empty text
                 yield line, cells
             line = start + reader.line_num + 1
     except csv.Error as error:
@@ -206,7 +215,7 @@ def _cells(lines: list[str], start: int, delimiter: str, path: Path) -> Iterator
 def _key(label: Any) -> str:
     """One spelling for what spreadsheets and JSON write in several ways: 1 and 1.0, true and TRUE."""
     text = str(label).strip()
-    return text.lower() if text.lower() in ("true", "false") else re.sub(r"(?<=^\d)[.,]0+$", "", text)
+    return text.lower() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", text)
 
 
 def _class_labels(examples: list[Example]) -> list[Any]:
@@ -257,6 +266,7 @@ def make_rows(examples: list[Example], targets: Any, tokenizer: Tokenizer, lengt
             (a if len(a) > len(b) else b).pop()
         ids = [special.cls, *a, special.sep, *b, *[special.sep] * bool(b)]
         rows.append(Row(ids, len(a) + 2, len(ids), place, float(target)))
+    m.warn_of_unknown((row.ids for row in rows), tokenizer, examples[0].where.rpartition(", line")[0])
     if cut:
         say(f"note: {cut:,} of {len(rows):,} rows are cut to --max_seq_length {length}")
     return rows
@@ -417,7 +427,7 @@ def _for_transformers(head: str, labels: list[Any]) -> dict[str, Any]:
 
 def _read(args: Settings, texts: Any, label: str | None) -> dict[str, list[Example]]:
     """The examples of each file that the command uses, by the file's part: train, dev, test and new."""
-    train = args.do_train or not (args.do_eval or (args.task and args.param_checkpoint))
+    train = args.trains
     evaluate, found = args.do_eval or not args.do_train, {}
     if args.task:
         suffixes = {"": "_matched", "_mismatched": "_mismatched"} if args.task == "mnli" else {"": ""}
@@ -470,9 +480,7 @@ def _write_outputs(guesses: dict[str, np.ndarray], labels: list[Any], args: Sett
 
 def finetune(job: m.Job[Settings]) -> dict[str, float]:
     """One seed's work. Returns its scores, if there is a dev file."""
-    resumed = bool(m.list_checkpoints(job.args.output_dir)) and not (
-        job.args.param_checkpoint and not job.args.train_file
-    )
+    resumed = bool(m.list_checkpoints(job.args.output_dir)) and (job.args.trains or not job.args.param_checkpoint)
     saved = m.load_model(job.args.model_source(resumed))
     job = job.with_settings(args := _with_recipe(job.args, saved))
     info = _own_head(saved) if resumed or args.param_checkpoint else {}
@@ -480,6 +488,11 @@ def finetune(job: m.Job[Settings]) -> dict[str, float]:
     examples = _read(args, *columns.values())
     new_head = not info and "train" in examples
     info = (_new_head(saved, examples["train"], args) if new_head else _own_head(saved)) | columns
+    numbers = not TASKS[args.task].labels if args.task else args.regression or not info["labels"]
+    if numbers == bool(info["labels"]):
+        raise UserError(
+            f"{saved.source} gives {'classes' if numbers else 'numbers'}; give it as --backbone_path instead"
+        )
     if saved.config.type_vocab_size < 2 and any(len(found[0].texts) > 1 for found in examples.values()):
         raise UserError(f"{saved.source} has one token type, and pairs need two; use another model")
     if "train" in examples and args.recipe == "paper" and args.task in ("mrpc", "sts-b"):
@@ -512,7 +525,9 @@ def finetune(job: m.Job[Settings]) -> dict[str, float]:
 
 @m.clean_exit()
 def main(argv: list[str] | None = None) -> None:
-    args = Settings(**m.read_flags(Settings, __doc__, argv))
+    args = Settings(**(given := m.read_flags(Settings, __doc__, argv)))
+    if args.param_checkpoint and not args.trains and (ignored := given.keys() & {"lr", "epochs", "num_train_steps"}):
+        raise UserError(f"--{min(ignored)} would be ignored; to train a fine-tuned model further, pass --do_train")
     job = m.Job(args)
     m.report_medians(args, [finetune(job.with_settings(one)) for one in m.each_seed(args)])
 

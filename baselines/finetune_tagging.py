@@ -33,13 +33,13 @@ class Settings(m.FinetuningSettings):
     train_file: Path | None = flag(None, "tagged sentences to train on", free=True, group="the data")
     dev_file: Path | None = flag(None, "tagged sentences to score", free=True)
     predict_file: Path | None = flag(None, "sentences to tag; only their first column is read", free=True)
-    max_seq_length: int = flag(None, "tokens per row (default: 256)", m.number(int, "[8, inf)"), also="--max_seq_len")
+    max_seq_length: int = flag(None, "tokens per row (default: 256)", m.LENGTH, also="--max_seq_len")
     epochs: float = 3.0
 
 
 # ---- Sentences -------------------------------------------------------------------------------------------------------
 
-_PREFIXED = re.compile(r"O|[BIESLUM](-.+)?")
+_PREFIXED = re.compile(r"[OBI]|[BIESLUM]-.+")  # a bare E or S is more likely a plain tag
 
 
 class Sentence(NamedTuple):
@@ -78,8 +78,12 @@ def read_sentences(path: Path, tagged: bool) -> list[Sentence]:
         if len(cells) != max(usual, 1 + tagged) or not cells[0]:
             fault = "a word with no tag" if tagged and len(cells) < max(usual, 2) else "other columns than most lines"
             raise UserError(f"{path}, line {i}, has {fault}; write one word a line{', with its tag last' * tagged}")
+        if tagged and re.match("[BI]_", cells[-1]):
+            raise UserError(f"{path}, line {i}, has the tag {cells[-1]!r}; write a hyphen after each prefix, as in B-X")
         if prefixed and not _PREFIXED.fullmatch(cells[-1]):
             raise UserError(f"{path}, line {i}, has the tag {cells[-1]!r} among tags like B-X; mend or remove the line")
+    if not tagged and usual > 1:
+        say(f"note: only the first of the {usual} columns of {path} is read; running text needs a line for each word")
     groups = (list(group) for has_word, group in itertools.groupby(lines, lambda line: bool(line[1])) if has_word)
     return [Sentence([x[0] for _, x in group], [x[-1] for _, x in group if tagged], group[0][0]) for group in groups]
 
@@ -256,7 +260,8 @@ def _own_labels(saved: m.SavedModel) -> dict[str, Any]:
 
 
 def _trained_tags(sentence: Sentence, scheme: str | None) -> list[str]:
-    return recode(sentence.tags, scheme and "BIOES")
+    typeless = any(tag in ("B", "I") for tag in sentence.tags)
+    return sentence.tags if typeless else recode(sentence.tags, scheme and "BIOES")
 
 
 def _classes(sentences: list[Sentence], info: dict[str, Any], path: Path | None) -> list[list[int]]:
@@ -308,6 +313,7 @@ def finetune(
 
     if training:
         rows = make_rows(training, _classes(training, info, args.train_file), saved.tokenizer, args.max_seq_length)
+        m.warn_of_unknown((row.ids for row in rows), saved.tokenizer, args.train_file)
         run = m.Run.open(job, "finetune_tagging", m.fingerprint(repr(row).encode() for row in rows), global_batch=32)
         if run.finished:
             say(f"{run.folder} is finished, at step {run.saved_step}")

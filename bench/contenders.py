@@ -58,22 +58,20 @@ def matrix_products(_: Path, dtype: str, *options: str) -> Work:
 
 
 def write_random_shards(folder: Path, rows: int, length: int, shards: int = 1, vocab: int = VOCAB) -> None:
-    """Full rows of random tokens. Rows past a shard's first 1,024 are a hole in a sparse file."""
+    """Full rows of random tokens. All shards are links to one file, so that a huge corpus fits the disk."""
     folder.mkdir(parents=True, exist_ok=True)
     names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, vocab))]
     text = Tokenizer(models.WordPiece({name: i for i, name in enumerate(names)})).to_str()
     (folder / "tokenizer.json").write_text(text)
-    rng, entries = np.random.default_rng(0), []
-    for index in range(shards):
-        path = folder / f"train-{index:05d}.npy"
-        ids = rng.integers(5, vocab, (min(rows, 1024 if shards == 1 else 16), length), np.uint16)
-        ids[:, 0], ids[:, [length // 2, -1]] = CLS, SEP
-        array = np.lib.format.open_memmap(path, "w+", np.uint16, (rows, length))
-        array[: len(ids)] = ids
-        array.flush()
-        raw = np.memmap(path, mode="r")
-        ends = model.fingerprint([raw[:4096], raw[-4096:]])
-        entries.append({"file": path.name, "rows": rows, "bytes": len(raw), "ends": ends, "sha256": ends})
+    ids = np.random.default_rng(0).integers(5, vocab, (rows, length), np.uint16)
+    ids[:, 0], ids[:, [length // 2, -1]] = CLS, SEP
+    paths = [folder / f"train-{index:05d}.npy" for index in range(shards)]
+    np.save(paths[0], ids)
+    for path in paths[1:]:
+        path.hardlink_to(paths[0])
+    raw = paths[0].read_bytes()
+    ends = model.fingerprint([raw[:4096], raw[-4096:]])
+    entries = [{"file": path.name, "rows": rows, "bytes": len(raw), "ends": ends, "sha256": ends} for path in paths]
     manifest = {"format_version": 1, "length": length, "dtype": "uint16", "train": entries, "valid": []}
     manifest["special_ids"] = {"pad": 0, "cls": CLS, "sep": SEP, "mask": MASK}
     manifest["tokenizer_sha256"] = hashlib.sha256(text.encode()).hexdigest()

@@ -2,7 +2,7 @@
 
 python bench/scale.py prepare TEXT.gz TOKENIZER    prepare_data.py beside bare encode_batch_fast; 10 times the text
 python bench/scale.py read                         reading a batch
-python bench/scale.py shards                       training on 30 billion tokens in 3,000 sparse shards
+python bench/scale.py shards                       training on 30 billion tokens in 3,000 linked shards
 python bench/scale.py long                         masked-LM training on rows of 16,384 tokens
 """
 

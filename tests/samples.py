@@ -89,3 +89,48 @@ model.Job.seed_dropout = seed_dropout
 
 def signal_at_step(step, name="SIGTERM", rank=0):
     return at_step(step, f"os.kill(os.getpid(), signal.{name})", rank)
+
+
+GLUE_COLUMNS = {  # how many there are, and those of the texts and the label
+    "CoLA": (4, [3], 1),
+    "SST-2": (2, [0], 1),
+    "MRPC": (5, [3, 4], 0),
+    "STS-B": (10, [7, 8], 9),
+    "QQP": (6, [3, 4], 5),
+    "MNLI": (12, [8, 9], 11),
+    "QNLI": (4, [1, 2], 3),
+    "RTE": (4, [1, 2], 3),
+    "WNLI": (4, [1, 2], 3),
+}
+
+
+def labelled(count, seed=0, labels=("no", "yes")):
+    """Two texts and a label, which the first text's first word gives away."""
+    rng = random.Random(seed)
+
+    def text():
+        return " ".join(rng.choices(WORDS[:20], k=rng.randint(1, 6)))
+
+    return [(f"{WORDS[20 + i % len(labels)]} {text()}", text(), labels[i % len(labels)]) for i in range(count)]
+
+
+def write_glue(folder):
+    names = {"STS-B": ("0.5", "4.2"), "MNLI": ("neutral", "entailment", "contradiction")}
+    names |= dict.fromkeys(["QNLI", "RTE"], ("entailment", "not_entailment"))
+    for task, (width, texts, label) in GLUE_COLUMNS.items():
+        lines = [] if task == "CoLA" else ["\t".join(["name"] * width)]
+        for a, b, name in labelled(12, labels=names.get(task, ("0", "1"))):
+            cells = dict(zip(texts, [f'"{a}', b], strict=False)) | {label: name}
+            lines.append("\t".join(cells.get(i, "") for i in range(width)))
+        (folder / task).mkdir(parents=True)
+        for split in ("train", "dev_matched", "dev_mismatched") if task == "MNLI" else ("train", "dev"):
+            (folder / task / f"{split}.tsv").write_text("\n".join(lines))
+    return folder
+
+
+def tagged(count, seed=0):
+    """Sentences in CoNLL's columns, in which each word has its own tag."""
+    rng = random.Random(seed)
+    phrases = [f"{word} x O\n" for word in WORDS[:8]] + [f"{WORDS[20]} x B-one\n"] * 2
+    phrases += [f"{WORDS[21]} x B-creative-work\n{WORDS[22]} x I-creative-work\n"] * 2
+    return "\n".join("".join(rng.choices(phrases, k=rng.randint(1, 8))) for _ in range(count))

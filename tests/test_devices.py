@@ -120,7 +120,7 @@ glob.glob = lambda pattern, **_: ["/dev/nvidia0"] * ("nvidia" in pattern)"""
 
 def test_a_compiled_backward_pass_runs_outside_autocast_as_an_eager_one_does(job_for, shards, monkeypatch):
     job, network = prepared(job_for, shards)[2], torch.nn.Linear(8, 8)
-    monkeypatch.setattr(torch._functorch.config, "backward_pass_autocast", "same_as_forward")
+    torch._functorch.config.backward_pass_autocast = "same_as_forward"  # torch's default
     monkeypatch.setattr(model.shutil, "which", bool)
     job.compile(network)
 

@@ -1,11 +1,13 @@
 """finetune_squad.py from its command line."""
 
 import json
+import shutil
 
 import pytest
 import samples
 import torch
-from harness import checkpoints, last_state, records, refuse, run, snapshot
+from harness import ROOT, assert_same_weights, checkpoints, last_state, records, refuse, run, snapshot
+from release.record import RUNS
 
 import model
 
@@ -127,3 +129,70 @@ def test_the_dropout_that_comes_from_the_backbone_is_shown(tmp_path, shards, squ
     run(*samples.pretraining(shards, tmp_path / "run", steps=1), *samples.NO_DROPOUT)
     output = run(*samples.finetuning(tmp_path / "run", squad, tmp_path / "qa", steps=1), "--hidden_dropout_prob", 0.1)
     assert "dropout: 0.1 on hidden states, 0.0 on attention" in output
+
+
+@pytest.mark.parametrize("lost", [12, 30])
+def test_many_rejected_answers_go_to_a_file_and_most_stop_the_run(tmp_path, pretrained, lost):
+    questions = samples.questions(40)
+    for record in questions[:lost]:
+        record["answers"][0]["text"] = "absent"
+    command = samples.finetuning(pretrained, samples.write_squad(tmp_path / "q.json", questions), tmp_path / "out", 1)
+    assert f"q9 and {lost - 10} more, all listed in" in (run if lost < 20 else refuse)(*command)
+    assert load(tmp_path / "out/rejected.json") == [f"q{i}" for i in range(lost)]
+
+
+def test_a_language_that_the_vocabulary_lacks_is_pointed_out(tmp_path, pretrained):
+    record = {"question": "ใคร", "context": "สมชาย เขียน", "answers": [{"text": "สมชาย", "answer_start": 0}]}
+    squad = samples.write_squad(tmp_path / "q.json", [record])
+    assert f"100% of the tokens of {squad} are [UNK]" in run(
+        *samples.finetuning(pretrained, squad, tmp_path / "out", 1)
+    )
+
+
+def test_scoring_during_training_changes_no_weight_and_the_best_is_kept_across_a_resume(tmp_path, pretrained, squad):
+    run(*samples.finetuning(pretrained, squad, tmp_path / "calm", steps=6), ranks=2)
+    command = [*samples.finetuning(pretrained, squad, tmp_path / "out", steps=6), "--eval_interval", 2, "--keep_best"]
+    run(*command, ranks=2, prelude=samples.signal_at_step(4))
+    run(*command, ranks=2)
+    assert_same_weights(tmp_path / "out", tmp_path / "calm")
+    scorings = records(tmp_path / "out", "valid")
+    best = max(scorings, key=lambda line: line["f1"])
+    assert [line["step"] for line in scorings] == [2, 4, 6]
+    assert load(tmp_path / "out/results.json")["f1"] == pytest.approx(best["f1"])
+    exported = model.load_model(str(tmp_path / "out/model"))
+    assert (
+        exported.fingerprint()
+        == model.load_model(str(tmp_path / f"out/checkpoint-{best['step']:07d}.pt")).fingerprint()
+    )
+
+
+def test_seeds_give_medians(tmp_path, pretrained, squad):
+    command = [*samples.finetuning(pretrained, squad, tmp_path, steps=2), "--seeds"]
+    run(*command, 1)
+    assert run(*command, 3).count("is finished") == 1
+    runs = [load(tmp_path / f"seed-{seed}/results.json") for seed in range(3)]
+    assert load(tmp_path / "results.json")["runs"] == runs
+    assert load(tmp_path / "results.json")["f1"] == sorted(x["f1"] for x in runs)[1]
+    run(*command, 2, "--dev_file", samples.write_squad(tmp_path / "other.json", samples.questions(5)))
+    assert load(tmp_path / "results.json")["total"] == 5
+
+
+def test_a_run_of_the_first_release_resumes_where_its_windows_have_changed(tmp_path):
+    """The recorded run's answers are single words. Cut short, the release found them inside those; we reject them."""
+    folder = shutil.copytree(ROOT / "tests/release/30ab5c7", tmp_path / "files")
+    squad, command = load(folder / "questions.json"), RUNS["squad"].split()
+    answers = [a for paragraph in squad["data"][0]["paragraphs"] for a in paragraph["qas"][0]["answers"]]
+    tokenizer = model.load_tokenizer(str(folder / "backbone"))
+    answer = next(a for a in answers if tokenizer.encode(a["text"]).offsets[1][1] > 1)  # so it covers the same tokens
+    answer |= {"text": answer["text"][1:]}
+    (folder / "questions.json").write_text(json.dumps(squad).replace("?", "!"))
+    assert "data = " in refuse(*command, cwd=folder)
+    (folder / "questions.json").write_text(json.dumps(squad))
+    assert "goes on with the new windows" in run(*command, cwd=folder, prelude=samples.signal_at_step(3))
+    assert "new windows" not in run(*command, cwd=folder) and len(records(folder / "squad")) == 4
+
+
+def test_keep_best_never_replaces_another_runs_model(tmp_path, pretrained, squad):
+    run("extract_backbone", pretrained, "--output", tmp_path / "best")
+    flags = [*samples.finetuning(tmp_path / "best", squad, tmp_path), "--eval_interval", 2, "--keep_best"]
+    assert "best holds a model from another run" in refuse(*flags)

@@ -248,3 +248,52 @@ def test_windows_and_offsets_lose_nothing(data, name, lengths, longest, metric, 
         reached = fs.score(questions, oracle(questions, windows, longest))[metric]
         print(f"{name} at {length}: {metric} {reached:.2f}")
         assert reached > least
+
+
+@pytest.mark.parametrize(
+    "context, answer, start, expected",
+    [
+        ("in New\nYork now", "New York", 3, "New\nYork"),
+        ("in New  York now", "New York", 3, "New  York"),
+        ("in New\xa0York now", "new york", None, "New\xa0York"),
+        ("by Müller too", "Mu\u0308ller", 3, "Müller"),
+        ("by Mu\u0308ller too", "Müller", 3, "Mu\u0308ller"),
+        ("since 1843 .", 1843, 6, "1843"),
+        ("the north", "no", -1, None),
+        ("her eyes", "yes", -1, None),
+        ("north or no", "no", 1, "no"),
+        ("ខ្ញុំរស់នៅភ្នំពេញជាយូរ", "នៅភ្នំ", None, "ខ្ញុំរស់នៅភ្នំពេញជាយូរ"),
+        ("到1960年", "1960", 0, "1960"),
+    ],
+)
+def test_an_answer_is_found_however_it_is_spelt_but_never_inside_a_word(tmp_path, context, answer, start, expected):
+    record = {"id": "0", "question": "?", "context": context, "answers": [{"text": answer, "answer_start": start}]}
+    windows, fates = windows_of(questions := read(tmp_path, [record]))
+    assert oracle(questions, windows) == {"0": expected or ""} and fates["rejected"] == ["0"] * (not expected)
+
+
+def test_an_answer_that_the_tokenizer_cannot_give_exactly_is_counted_apart():
+    fates = windows_of([Question(text, "?", "the 1960s", [text], 4) for text in ("1960", "1960s")])[1]
+    assert (fates["inside a token"], fates["good"]) == (["1960"], ["1960s"])
+
+
+def test_korean_gets_a_character_f1():
+    assert fs.score([Question("0", "?", "부산에", ["부산"])], {"0": "부산에"})["char_f1"] == 80
+
+
+def test_the_linear_heads_no_answer_score_is_berts(job_for):
+    questions = [Question(str(i), "w1", " ".join(NUMBERS[i : 2 * i + 1]), None) for i in range(20)]
+    windows, _ = windows_of(questions, NUMBERS_TOKENIZER, 16)
+    job = job_for(fs.Settings(max_answer_length=2))
+    reader = fs.Reader(model.Config(1, 16, 1, 16, 16, 3000), "linear").eval()
+    nulls, bests = [[] for _ in questions], [[] for _ in questions]
+    for w in windows:
+        starts, ends = reader.head.qa_outputs(reader.encoder(*fs.collate([w], 3, job)[:3]))[0].T.tolist()
+        first, last = len(w.prefix), w.length - 1
+        nulls[w.question].append(starts[0] + ends[0])
+        spans = [(i, j) for i in range(first, last) for j in range(i, min(i + 2, last)) if w.owned[i - first]]
+        bests[w.question] += [starts[i] + ends[j] for i, j in spans]
+    expected = [min(null) - max(best) for null, best in zip(nulls, bests, strict=True)]
+    assert len(windows) > 25 and [x.no_answer for x in fs.predict(reader, windows, 3, job)] == pytest.approx(
+        expected, abs=1e-4
+    )

@@ -1,6 +1,7 @@
 """Text as people have it gives the tokens of the clean form, or a message that names the cause."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 
+import pyarrow.parquet
 import pytest
 import samples
 from harness import ROOT, refuse, run, snapshot
@@ -38,6 +40,24 @@ def openwebtext():
     return tar(subsets, "w:xz")
 
 
+def table(**dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(
+        [["id", "text", "date"], *([i, "\n".join(doc), "1 May"] for i, doc in enumerate(DOCS))]
+    )
+    return text.getvalue()
+
+
+def columnar(kind, name="text"):
+    rows, file = pyarrow.table({"id": range(len(DOCS) + 1), name: [*map("\n".join, DOCS), None]}), io.BytesIO()
+    if kind == "parquet":
+        pyarrow.parquet.write_table(rows, file, row_group_size=4)
+    else:
+        with getattr(pyarrow.ipc, f"new_{kind}")(file, rows.schema) as writer:
+            writer.write_table(rows, 4)
+    return file.getvalue()
+
+
 def read(*paths, flags=()):
     args = prepare_data.parse_args(["--input", *map(str, paths), "--output", "/nowhere", *flags])
     docs = [[]]
@@ -65,6 +85,17 @@ FORMS = {
     "wiki_00": WIKI.replace("&", "&amp;").encode(),
     "corpus.tgz": tar({"._a.txt": b"\0\5", "a.txt": TEXT.encode()}, "w:gz"),
     "openwebtext.tar.xz": openwebtext(),
+    "hidden.tar": tar({"./c/.git/index": b"\0", "./c/.ipynb_checkpoints/a.txt": b"old", "./c/a.txt": TEXT.encode()}),
+    "with_empty.tar": tar({"a_data.xz": tar({}, "w:xz"), "b.txt": b"", "c.txt": TEXT.encode()}),
+    "nulls.jsonl": ('{"text": null}\n{"text": " "}\n' + JSONL).encode(),
+    "strings.json": json.dumps([*map("\n".join, DOCS), None]).encode(),
+    "a.jsonl.zst": pyarrow.compress(JSONL.encode(), "zstd", True),
+    "a.parquet": columnar("parquet"),
+    "a.arrow": columnar("stream"),
+    "a.feather": columnar("file"),
+    "a.csv": table().encode(),
+    "excel.csv": ("Title;;\r\n" + table(delimiter=";") + ";;\r\n").encode("utf-8-sig"),
+    "a.tsv.gz": gzip.compress(table(delimiter="\t").encode("utf-16")),
 }
 
 
@@ -78,6 +109,50 @@ def test_every_form_reads_as_the_clean_one(tmp_path, name):
 def test_a_tar_of_any_length_is_whole(tmp_path, padding):
     (tmp_path / "a.tar").write_bytes(tar({"a.txt": TEXT.encode() + b"\n" * padding}))
     assert read(tmp_path / "a.tar") == DOCS
+
+
+def test_quotation_marks_in_a_raw_tsv_are_text(tmp_path):
+    texts = ['"Stop," he said', '"opens', "plain", 'closes"', 'a "b"', '"never closes']
+    (tmp_path / "a.tsv").write_text("text\tid\n" + "".join(f"{text}\t1\n" for text in texts))
+    assert read(tmp_path / "a.tsv") == [[text] for text in texts]
+
+
+def test_every_form_and_a_pipe_give_the_same_shards(tmp_path, shards):
+    (tmp_path / "saved/train").mkdir(parents=True)  # as the datasets library's save_to_disk lays it out
+    files = {"dataset_dict.json": b"{}", "train/dataset_info.json": b"{}", "train/cache-1.arrow": FORMS["a.arrow"]}
+    files |= {"train/state.json": b'{"_data_files": [{"filename": "d.arrow"}]}', "train/d.arrow": FORMS["a.arrow"]}
+    files = {f"saved/{name}": x for name, x in files.items()} | FORMS
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    flags, outputs = ["--tokenizer", shards, "--output"], {}
+    for name in ("bom.txt", "saved", "a.parquet", "a.jsonl.zst", "a.csv", "with_empty.tar"):
+        outputs[name] = run("prepare_data", "--input", tmp_path / name, *flags, tmp_path / f"{name}.out")
+    command = [sys.executable, ROOT / "prepare_data.py", "--input", "-", "--text_field", "text", *flags]
+    subprocess.run([*command, tmp_path / "pipe.out"], input=FORMS["a.csv"], check=True)
+    assert len({file.read_bytes() for file in tmp_path.glob("*.out/train-00000.npy")}) == 1
+    assert "skipped empty records: 1" in outputs["saved"] and "skipped empty archives: 1" in outputs["with_empty.tar"]
+    assert "give --tokenizer" in refuse("prepare_data", "--input", "-", "--output", tmp_path / "x")
+    flags = ["prepare_data", "--input", tmp_path / "a.parquet", *flags, tmp_path / "x"]
+    assert "extra 'arrow'" in refuse(*flags, prelude="import sys; sys.modules['pyarrow'] = None")
+
+
+@pytest.mark.parametrize(
+    "name, text, flags, warning",
+    [
+        ("a.txt", "id|body\n1|one", ["--text_field", "body"], "without --text_field"),
+        ("a.jsonl", (json.dumps({"text": "a " * 99}) + "\n") * 40, [], "only 0% of the rows have a second segment"),
+        ("a.txt", " = Title = \n \n" * 5 + "a b\n" * 500, [], "mostly padding"),
+        ("wiki_00", '{"id": "1", "text": "Tom &amp; Jerry"}', [], "1 HTML entities"),
+        ("a.txt", "a b c\n" * 500, [], None),
+    ],
+    ids=range(5),
+)
+def test_a_layout_that_would_train_badly_is_pointed_out(tmp_path, shards, name, text, flags, warning):
+    (tmp_path / name).write_text(text)
+    output = run(
+        "prepare_data", "--input", tmp_path / name, "--output", tmp_path / "out", "--tokenizer", shards, *flags
+    )
+    assert warning in output if warning else "warning" not in output
 
 
 def test_folders_globs_and_comma_lists(tmp_path):
@@ -133,14 +208,26 @@ BAD = {
     "latin.txt": ("one\ntwo\nMüller\n".encode("cp1252"), r"latin.txt, line 3,.*--encoding"),
     "no_mark.txt": ("text".encode("utf-16-le"), "no_mark.txt, line 1,.*--encoding"),
     "picture.png": (b"\x89PNG\r\n\x1a\n\0\0", "picture.png.*binary"),
-    "a.parquet": (b"PAR1\x15\x04", "a.parquet is a Parquet file"),
+    "a.parquet": (b"PAR1\x15\x04", "a.parquet is cut short"),
+    "a.zip": (b"PK\x03\x04", "a.zip is a zip file"),
+    "page.tar.xz": (b"<!DOCTYPE html>", "page.tar.xz is not the xz file that its name says: it starts b'<!DOC"),
+    "page.tgz": (gzip.compress(b"<html>"), "page.tgz is not the tar file"),
+    "pointer.txt.gz": (b"version https://git-lfs", "pointer.txt.gz is not the gzip file"),
+    "empty.gz": (b"", "empty.gz is not the gzip file"),
+    "cut.jsonl.zst": (pyarrow.compress(JSONL.encode(), "zstd", True)[:-9], "cut.jsonl.zst is cut short"),
+    "other.parquet": (columnar("parquet", "body"), "other.parquet has no column 'text' .it has id, body"),
+    "cut.arrow": (columnar("stream")[:-99], "cut.arrow is cut short"),
+    "packed.tar": (tar({"a.parquet": columnar("parquet")}), "a.parquet is a Parquet file, which is read from its end"),
+    "other.csv": (b"id,body\n1,a", "other.csv has no column 'text' .its first line has id, body"),
+    "ragged.csv": (b'id,text\n1,"a\nb"\n2,a, b', "ragged.csv, line 4, has 3 cells"),
+    "open.csv": (b'id,text\n1,"a\n2,b', "open.csv, line 2, has a stray quotation mark"),
     "cut.gz": (gzip.compress(TEXT.encode())[:-30], "cut.gz is cut short"),
     "cut.tar": (tar({"a.txt": b"one", "b.txt": b"two"})[:1024], "cut.tar is cut short"),
     "cut_member.tar": (tar({"a.txt": TEXT.encode()})[:900], "cut_member.tar.* is cut short"),
     "deep.gz": (nested(10), "deep.gz is packed more than 8"),
     "broken.jsonl": (b'{"text": "a"}\n{"text": \n', "broken.jsonl, line 2,"),
     "field.jsonl": (b'{"text": "a"}\n\n{"body": "b"}\n', "field.jsonl, line 3,.*body.*--text_field"),
-    "null.jsonl": (b'{"text": null}\n', "null.jsonl, line 1,"),
+    "number.jsonl": (b'{"text": 3}\n', "number.jsonl, line 1,"),
     "deep.jsonl": (b'{"text": ' + b"[" * 100_000, "deep.jsonl, line 1,"),
     "huge.jsonl": (b'{"text": "' + b"a" * 300_000, "huge.jsonl, line 1,.*over 200,000"),
 }
