@@ -1,0 +1,73 @@
+"""Every row of baselines/published.sh, shrunk."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import samples
+from harness import ROOT, Launch
+
+HEADER = (ROOT / "baselines/published.sh").read_text()
+ROWS = {
+    row: kind for kind, rows in re.findall(r"^#   (GLUE|SQuAD) {4,}(.*)", HEADER, re.MULTILINE) for row in rows.split()
+}
+# Hands each script to the tests' fork server, which spares it the imports.
+PYTHON = f"""#!/usr/bin/env bash
+[ "$1" != - ] || exec {sys.executable} "$@"
+printf '%s\\0' "$@" > request.partial && mv request.partial request
+read -r status < answer && exit "$status"
+"""
+
+
+def published(folder, script, *words, env):
+    (folder / "python").write_text(PYTHON)
+    (folder / "python").chmod(0o755)
+    os.mkfifo(folder / "answer")
+    env = {name: str(x) for name, x in env.items()} | {"PATH": f"{folder}:{os.environ['PATH']}", "PROCESSES": "1"}
+    shell = subprocess.Popen([ROOT / script, *words], cwd=folder, env=env, stdout=subprocess.PIPE, text=True)
+    output = ""
+    while shell.poll() is None:
+        time.sleep(0.01)
+        if (folder / "request").exists():
+            script, *flags = (folder / "request").read_text().split("\0")[:-1]
+            (folder / "request").unlink()
+            launch = Launch(script, flags, [{}], folder).wait()
+            output += launch.output
+            (folder / "answer").write_text(f"{launch.codes[0]}\n")
+    assert shell.returncode == 0, output
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in shell.stdout.read().splitlines()[2:]]
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_a_row_ends_in_its_table(tmp_path, corpus, shards, pretrained, row):
+    samples.write_glue(tmp_path / "glue")
+    for name in ("squad", "conll2000"):
+        (tmp_path / name).mkdir()
+    version = "2.0" if row.endswith("small") else "1.1"
+    questions = samples.write_squad(tmp_path / f"squad/dev-v{version}.json", samples.questions(6, 0, version == "2.0"))
+    shutil.copy(questions, tmp_path / f"squad/train-v{version}.json")
+    for split in ("train", "test"):
+        (tmp_path / f"conll2000/{split}.txt").write_text(samples.tagged(4))
+    steps = "--num_train_steps 1 --global_batch_size 2"
+    env = {"CORPUS": corpus, "TOKENIZER": shards, "MODEL": pretrained, "SEEDS": 1, "FINETUNE_FLAGS": steps}
+    env["PRETRAIN_FLAGS"] = f"{steps} --model_name tiny --config_overrides {samples.SHAPE} --do_train"
+    env |= {} if row == "owt-small" else {"TASKS": "rte"}
+
+    if ROWS[row] == "SQuAD":
+        exact, f1 = published(tmp_path, "examples/published.sh", row, version, env=env)
+        assert f1[2] == f"{json.loads((tmp_path / f'qa-{row}-{version}/results.json').read_text())[f1[1]]:.2f}"
+        assert 65 < float(exact[3]) < 90
+        return
+    table = {line[0]: line[2:] for line in published(tmp_path, "baselines/published.sh", row, env=env)}
+    assert table["rte"][0] == f"{json.loads((tmp_path / f'{row}-rte/results.json').read_text())['accuracy']:.2f}"
+    assert ("chunking" in table) == row.startswith("glue-") and (tmp_path / f"{row}.md").exists()
+    if row == "owt-small":
+        *tasks, mean = ([float(x) for x in cells] for cells in table.values())
+        assert table["rte"][1] == "68.5" and mean == pytest.approx(
+            [sum(x) / 8 for x in zip(*tasks, strict=True)], abs=0.05
+        )
