@@ -2573,6 +2573,7 @@ class _StepGraph:
     def __init__(self, step: _Step, optimizer: Optimizer, inputs: list[Tensor], job: Job[Any]) -> None:
         self.step, self.optimizer, self.inputs, self.job = step, optimizer, inputs, job
         self.graph = torch.cuda.CUDAGraph()
+        self.pulse = torch.zeros(1, device=job.device)
         self.outputs: dict[str, Tensor] = {}
         self.state = optimizer._tensors()
         self.start = {name: [x.to("cpu", copy=True) for x in tensors] for name, tensors in self.state.items()}
@@ -2610,14 +2611,15 @@ class _StepGraph:
             place.copy_(x)
         self.graph.replay()
         if self.job.world > 1:  # NCCL's watchdog sees nothing in a graph. It times this out if the replay hangs
-            self.job.add_up(self.inputs[0])
+            self.job.add_up(self.pulse)
         return dict(self.outputs)
 
     def compare(self, inputs: list[Tensor], eager: dict[str, Tensor]) -> None:
         _require_same_effects(self.effects(self.replay, inputs), eager)
 
     def close(self) -> None:
-        self.step, self.outputs = dict, {}
+        vars(self).pop("step", None)
+        self.outputs = {}
         self.graph.reset()
         gc.collect()  # DDP takes its hooks off the weights only as it goes
 

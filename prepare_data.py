@@ -454,9 +454,9 @@ def _read_records(parts: Iterator[tuple[int, str]], name: str, whole: bool) -> I
 def _read_column(lines: Iterator[tuple[int, str]], name: str, field: str) -> Iterator[tuple[str, str]]:
     """Of CSV or TSV. The header is the first line in which a comma, tab or semicolon sets the field's name apart."""
     csv.field_size_limit(_MAX_RECORD)
-    seen = []
+    seen, field = [], field.casefold()
     for (_, line), delimiter in ((line, x) for line in itertools.islice(lines, 20) for x in ",\t;"):
-        seen.append(header := [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])])
+        seen.append(header := [cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter), [])])
         if field in header:
             break
     else:

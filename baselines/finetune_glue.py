@@ -14,6 +14,7 @@ import json
 import math
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -205,7 +206,7 @@ def _cells(lines: list[str], start: int, delimiter: str, path: Path) -> Iterator
     line = start + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) or cells == [""]:  # that is how a lone column holds an empty text
+            if any(map(str.strip, cells)) or lines[line - 1].strip() == '""':  # how a lone column holds an empty text
                 yield line, cells
             line = start + reader.line_num + 1
     except csv.Error as error:
@@ -226,6 +227,8 @@ def _class_labels(examples: list[Example]) -> list[Any]:
             f"{examples[0].where} starts {len(examples):,} rows with {len(labels):,} different labels; "
             "check --label_column, or for numbers pass --regression"
         )
+    counts = Counter(_key(example.label) for example in examples)  # which shows a misspelt one
+    say(f"{len(labels)} labels: {', '.join(f'{key} ({n:,})' for key, n in counts.most_common(30))}")
     return [labels[key] for key in sorted(labels, key=lambda key: (len(key) * key.isdigit(), key))]
 
 
@@ -267,6 +270,8 @@ def make_rows(examples: list[Example], targets: Any, tokenizer: Tokenizer, lengt
         ids = [special.cls, *a, special.sep, *b, *[special.sep] * bool(b)]
         rows.append(Row(ids, len(a) + 2, len(ids), place, float(target)))
     m.warn_of_unknown((row.ids for row in rows), tokenizer, examples[0].where.rpartition(", line")[0])
+    if empty := sum(row.first == 2 for row in rows):
+        say(f"note: {empty:,} of {len(rows):,} rows have no first text")
     if cut:
         say(f"note: {cut:,} of {len(rows):,} rows are cut to --max_seq_length {length}")
     return rows

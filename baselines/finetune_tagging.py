@@ -12,6 +12,7 @@ import itertools
 import math
 import re
 import sys
+import textwrap
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,9 +52,10 @@ class Sentence(NamedTuple):
 def _columns(line: str, delimiter: str | None) -> list[str]:
     if delimiter:
         cells = next(csv.reader([line], delimiter=delimiter), [])
-    elif "\t" in line:  # a spreadsheet puts a cell in quotation marks if it holds one, or a comma
+    elif "\t" in line:  # a spreadsheet quotes every cell, or those that hold a quotation mark or a comma
         cells = line.split("\t")
-        cells = [x[1:-1].replace('""', '"') if re.fullmatch(r'"(?=.*[,"].*"$)([^"]|"")+"', x) else x for x in cells]
+        quoted = r'"([^"]|"")*"' if line.rstrip().endswith('"') else r'"(?=.*[,"].*"$)([^"]|"")+"'
+        cells = [x[1:-1].replace('""', '"') if re.fullmatch(quoted, x) else x for x in cells]
     else:
         cells = re.findall("[^ ]+", line)
     cells = [cell.strip(" ") for cell in cells]
@@ -303,7 +305,9 @@ def finetune(
         }
     else:
         info = _own_labels(saved)
-    _note_unseen(dev, labels := info["labels"])
+    labels = info["labels"]
+    say(f"{len(labels):,} tags: {textwrap.shorten(' '.join(labels), 80)}")  # which shows a wrong column
+    _note_unseen(dev, labels)
     torch.manual_seed(args.seed)
     model = Tagger(m.with_dropout(saved.config, args), len(labels))
     say(f"from {saved.source}; new weights: {', '.join(saved.load_into(model)) or 'none'}")

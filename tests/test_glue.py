@@ -77,7 +77,7 @@ def test_the_real_dev_files_are_read_whole(data, task, rows):
 
 ROWS = [('He said "no", twice', "Müller; Søn", "1"), ('"quoted"', "two\nlines", "0"), ("", "x", "1")]
 FORMS = {
-    "plain.csv": table(ROWS).encode(),
+    "plain.csv": (table(ROWS) + "  \r\n").encode(),
     "excel.csv": (table(ROWS, delimiter=";") + ";;\r\n").encode("utf-8-sig"),
     "sep.csv": ("sep=;\r\n" + table(ROWS, delimiter=";")).encode(),
     "title.csv": ("Reviews,,\n,,\n" + table(ROWS, ("A ", " b", "Y"))).encode(),

@@ -64,6 +64,7 @@ def test_the_real_files_are_read_whole(data, name, sentences, words):
 FORMS = {
     "plain.txt": b'-DOCSTART- -X- O\n\nAda x B-P\n, x O\n\n\n" x O',
     "unicode.txt": 'Ada\tx\tB-P\r\n","\tx\tO\r\n\t\t\r\n""""\tx\tO\t\r\n'.encode("utf-16"),
+    "quoted.tsv": b'"Ada"\t"B-P"\n","\t"O"\n""\t""\n""""\t"O"\n',
     "mac.txt": b'Ada  B-P \r, O\r \r" O\r',
     "excel.csv": 'Ada,B-P\r\n",",O\r\n,\r\n"""",O\r\n'.encode("utf-8-sig"),
     "german.csv": b'Ada;B-P\r\n,;O\r\n;\r\n"""";O\r\n',

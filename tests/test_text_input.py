@@ -94,7 +94,7 @@ FORMS = {
     "a.arrow": columnar("stream"),
     "a.feather": columnar("file"),
     "a.csv": table().encode(),
-    "excel.csv": ("Title;;\r\n" + table(delimiter=";") + ";;\r\n").encode("utf-8-sig"),
+    "excel.csv": ("Title;;\r\n" + table(delimiter=";").replace("text", "Text", 1) + ";;\r\n").encode("utf-8-sig"),
     "a.tsv.gz": gzip.compress(table(delimiter="\t").encode("utf-16")),
 }
 
