@@ -33,6 +33,7 @@ import sys
 import textwrap
 import threading
 import time
+import traceback
 import unicodedata
 import warnings
 import zipfile
@@ -3101,8 +3102,8 @@ def clean_exit() -> Iterator[None]:
         if not tokenizers.__version__.startswith("0."):  # 1.0 has no trainers, and encodes through another class
             raise UserError(f"tokenizers {tokenizers.__version__} is not supported; run: pip install 'tokenizers<1'")
         yield
-    except Stopped:
-        pass
+    except Stopped as stop:
+        traceback.clear_frames(stop.__traceback__)  # they hold the DDP module
     except KeyboardInterrupt:
         sys.exit(130)
     except (UserError, OSError, RuntimeError, MemoryError) as error:
@@ -3127,6 +3128,7 @@ def clean_exit() -> Iterator[None]:
             time.sleep(3)  # let the first rank or the cause speak: torchrun then ends this process before it repeats
         sys.exit(_printable(f"error: {message}"))
     if dist.is_initialized():
+        gc.collect()  # DDP must go first: as the group's last owner, it could wait for gloo's threads with the GIL held
         dist.destroy_process_group()
 
 

@@ -43,7 +43,18 @@ def published(folder, script, *words, env):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in shell.stdout.read().splitlines()[2:]]
 
 
-@pytest.mark.parametrize("row", ROWS)
+QUICK = [
+    "bert-base-cased",
+    "owt-small",
+    "glue-small",
+    "electric",
+    "google-small",
+    "base",
+    "scratch-small",
+]  # a kind each
+
+
+@pytest.mark.parametrize("row", [row if row in QUICK else pytest.param(row, marks=pytest.mark.slow) for row in ROWS])
 def test_a_row_ends_in_its_table(tmp_path, corpus, shards, pretrained, row):
     samples.write_glue(tmp_path / "glue")
     for name in ("squad", "conll2000"):

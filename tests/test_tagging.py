@@ -167,3 +167,14 @@ def test_a_tagger_from_the_hub(tmp_path):
         tmp_path,
     )
     assert load(tmp_path / "predictions.json") == [["B-PER", "I-PER", "O", "O", "B-LOC", "O"]]
+
+
+def test_ddp_is_gone_before_a_stopped_job_ends_its_process_group(command):
+    watch = """
+import gc, torch
+def destroy(real=torch.distributed.destroy_process_group):
+    print("alive:", sum(type(x) is torch.nn.parallel.DistributedDataParallel for x in gc.get_objects()), flush=True)
+    real()
+torch.distributed.destroy_process_group = destroy
+"""
+    assert run(*command, ranks=2, prelude=watch + samples.signal_at_step(2)).count("alive: 0") == 2
