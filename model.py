@@ -2616,20 +2616,17 @@ class _StepGraph:
         return dict(self.outputs)
 
     def compare(self, inputs: list[Tensor], eager: dict[str, Tensor]) -> None:
-        _require_same_effects(self.effects(self.replay, inputs), eager)
+        replayed = self.effects(self.replay, inputs)
+        for name in eager:
+            actual, expected = (x[name].float().nan_to_num(0, 0, 0) for x in (replayed, eager))  # float16 may overflow
+            if (actual - expected).norm() > 0.02 * expected.norm():  # sums by atomics vary from run to run
+                raise ArithmeticError(f"a replay's {name} differs from an eager step's")
 
     def close(self) -> None:
         vars(self).pop("step", None)
         self.outputs = {}
         self.graph.reset()
         gc.collect()  # DDP takes its hooks off the weights only as it goes
-
-
-def _require_same_effects(replayed: dict[str, Tensor], eager: dict[str, Tensor]) -> None:
-    for name in eager:
-        actual, expected = (x[name].float().nan_to_num(0, 0, 0) for x in (replayed, eager))  # float16 may overflow
-        if (actual - expected).norm() > 0.02 * expected.norm():  # sums by atomics vary from run to run
-            raise ArithmeticError(f"a replay's {name} differs from an eager step's")
 
 
 def _keep_freed_memory() -> None:

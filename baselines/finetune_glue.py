@@ -432,8 +432,8 @@ def _for_transformers(head: str, labels: list[Any]) -> dict[str, Any]:
 
 def _read(args: Settings, texts: Any, label: str | None) -> dict[str, list[Example]]:
     """The examples of each file that the command uses, by the file's part: train, dev, test and new."""
-    train = args.trains
-    evaluate, found = args.do_eval or not args.do_train, {}
+    train, evaluate = args.trains, args.do_eval or not args.do_train
+    found = {}
     if args.task:
         suffixes = {"": "_matched", "_mismatched": "_mismatched"} if args.task == "mnli" else {"": ""}
         files = {part + key: part + end for part in ("dev", "test") for key, end in suffixes.items() if evaluate}
