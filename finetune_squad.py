@@ -780,10 +780,17 @@ def best_thresholds(questions: list[Question], predictions: list[Prediction]) ->
 
 
 def train_step(
-    ddp: nn.Module, optimizer: Optimizer, windows: list[Window], micro: int, lr: float, sep: int, job: Job[Settings]
+    ddp: nn.Module,
+    optimizer: Optimizer,
+    windows: list[Window],
+    micro: int,
+    lr: float,
+    sep: int,
+    job: Job[Settings],
+    cpu_tokens: int = 512,
 ) -> tuple[Tensor, Tensor]:
     """One update from a global batch. Returns this rank's part of the mean loss, and the gradient's norm."""
-    groups, factor = job.share(windows, micro)
+    groups, factor = job.share(windows, micro, cpu_tokens)
     total = torch.zeros((), device=job.device)
     for group in job.passes(ddp, groups):
         with job.autocast():
@@ -807,6 +814,7 @@ def train(
     sep = special_ids(tokenizer).sep
     last = max(run.saved_step, args.num_train_steps or math.ceil(args.epochs * len(windows) / global_batch))
     micro = job.micro_batch(global_batch, config, args.max_seq_length)
+    cpu_tokens = max(512, 2**25 // config.hidden_size**2)  # for a narrow model, a pass costs more than its padding
     optimizer = make_optimizer(model, args, scale_loss=job.dtype == torch.float16)
     contents = checkpoint_contents({"reader": config}, tokenizer, _info(windows, args))
     say(f"{last:,} steps of {global_batch} windows at rate {args.lr}; {job.describe()}")
@@ -822,7 +830,7 @@ def train(
                 _score_step(model, *dev, sep, step, job, run)
             lr = learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
             batch = next(batches)
-            loss, norm = train_step(network, optimizer, batch, micro, lr, sep, job)
+            loss, norm = train_step(network, optimizer, batch, micro, lr, sep, job, cpu_tokens)
             lengths = [window.length for window in batch]
             run.record({"loss": mean_over(loss * job.world)}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
         run.export()

@@ -210,15 +210,19 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * keep.to(x.dtype).div_(1 - p)
 
 
-def attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+def attention(qkv: Tensor, bias: Tensor | list[Tensor], heads: int, p: float) -> Tensor:
     """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] and bias [batch, 1, 1, length]."""
+    if isinstance(bias, list):  # a packed Encoder lays blocks of rows end to end, and gives each block's bias
+        blocks = zip(qkv[0].split([b.numel() for b in bias]), bias, strict=True)
+        return torch.cat([attention(x.unflatten(0, (len(b), -1)), b, heads, p).flatten(0, 1) for x, b in blocks])[None]
     if bias.dtype == torch.int32:  # a fused Encoder gives the rows' lengths in its place
         return fused_attention(qkv, bias, heads, p)
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [batch, heads, length, head size]
     block = max(1, _ATTENTION_SCORES // (heads * q.shape[2]))
     if qkv.is_cuda:
         out = _attend_on_gpu(q, k, v, bias, p)
-    elif p == 0:  # the CPU's fused kernel has no dropout
+    elif p == 0 and not (q.requires_grad and q.dtype == torch.bfloat16 and q.shape[2] <= 512):
+        # The CPU's fused kernel has no dropout, and in bfloat16 its backward pass is four times slower than _attend's.
         out = F.scaled_dot_product_attention(q, k, v, bias)
     elif q.shape[2] <= block:
         out = _attend(q, k, v, bias, p)
@@ -325,13 +329,10 @@ def loss_and_sample(
     logits: Tensor, targets: Tensor, uniforms: Tensor, temperature: float = 1.0, disallow_correct: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From one softmax of [batch, slots, padded vocab]: each slot's loss and sample, and if its target is best."""
-    log_probs = logits.float().log_softmax(-1)
-    losses = -log_probs.gather(-1, targets[..., None])[..., 0]
-    scores = log_probs.detach()
-    correct = scores.amax(-1) == -losses
-    if disallow_correct:
-        scores = scores.scatter(-1, targets[..., None], -math.inf)
-    probs = (scores / temperature).softmax(-1) if disallow_correct or temperature != 1 else scores.exp()
+    losses, probs, correct = _CrossEntropy.apply(logits.float(), targets[..., None])
+    if disallow_correct or temperature != 1:
+        scores = logits.detach().float() / temperature
+        probs = (scores.scatter(-1, targets[..., None], -math.inf) if disallow_correct else scores).softmax(-1)
     # Inverse CDF in two levels, block then token, which spares a running sum over the whole vocabulary.
     blocks = probs.unflatten(-1, (-1, _VOCAB_BLOCK))
     masses = blocks.sum(-1)
@@ -339,6 +340,23 @@ def loss_and_sample(
     inside = blocks.gather(-2, block[..., None].expand(-1, -1, 1, _VOCAB_BLOCK))[..., 0, :]
     samples = block * _VOCAB_BLOCK + _invert_cdf(inside, rest)[0]
     return losses, samples[..., 0], correct
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Also gives the probabilities and whether the target is best. Autograd would take three exponentials, not one."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probs, gap = logits.softmax(-1), logits.amax(-1) - logits.gather(-1, targets)[..., 0]
+        ctx.save_for_backward(probs, targets)
+        ctx.mark_non_differentiable(probs)
+        ctx.set_materialize_grads(False)
+        return gap - probs.amax(-1).log(), probs, gap == 0  # the target's own probability may round to 0
+
+    @staticmethod
+    def backward(ctx: Any, d_losses: Tensor, *_: Any) -> tuple[Tensor, None]:
+        probs, targets = ctx.saved_tensors
+        return (probs * d_losses[..., None]).scatter_add_(-1, targets, -d_losses[..., None]), None
 
 
 def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
@@ -770,6 +788,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.config = config
         self.fused = False  # whether attention runs in Triton, which needs all padding at the rows' ends
+        self.packed = False  # whether the layers skip most of the padding, which needs the same
         self.embeddings = embeddings or Embeddings(config)
         self.project: nn.Module = nn.Identity()
         if config.embedding_size != config.hidden_size:
@@ -778,10 +797,28 @@ class Encoder(nn.Module):
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
         x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
-        bias = real.sum(1, dtype=torch.int32) if self.fused else _padding_bias(real)
+        bias: Any = real.sum(1, dtype=torch.int32) if self.fused else _padding_bias(real)
+        if self.packed:
+            places, bias = _pack(real)
+            x = F.pad(x.flatten(0, 1).index_select(0, places), (0, 0, 0, bias[-1].numel()))[None]
         for layer in self.layers:
             x = layer(x, bias)
+        if self.packed:
+            x = x.new_zeros(real.numel(), x.shape[-1]).index_copy_(0, places, x[0, : len(places)])
+            return x.unflatten(0, real.shape)
         return x
+
+
+def _pack(real: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The flat places that are left when each block of 8 rows is cut to its longest, and the blocks' biases.
+
+    A last block of filler rounds the count up, since oneDNN builds a kernel for every new shape.
+    """
+    places = torch.arange(real.numel()).view_as(real)
+    lengths = [max(1, int(block.sum(1).max())) for block in real.split(8)]
+    kept = torch.cat([block[:, :n].flatten() for block, n in zip(places.split(8), lengths, strict=True)])
+    biases = [_padding_bias(block[:, :n]) for block, n in zip(real.split(8), lengths, strict=True)]
+    return kept, [*biases, torch.zeros(1, 1, 1, 32 - len(kept) % 32)]
 
 
 class Generator(nn.Module):
@@ -815,7 +852,9 @@ class Discriminator(nn.Module):
         self.rtd_out = linear(config.hidden_size, 1, nn.init.xavier_uniform_)
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
-        x = self.encoder(ids, segments, real)
+        return self.logits(self.encoder(ids, segments, real))
+
+    def logits(self, x: Tensor) -> Tensor:
         return self.rtd_out(F.gelu(self.rtd_dense(x)))[..., 0].float()
 
 
@@ -1080,14 +1119,14 @@ def _compare_dropout(heads: int, size: int, p: float, device: torch.device, dtyp
     _require_same("attention dropout", fused(qkv), weights @ v, [qkv], dtype)
 
 
-def _compare_encoders(config: Config, length: int, device: torch.device) -> None:
+def _compare_encoders(config: Config, length: int, device: torch.device, mode: str = "fused") -> None:
     """Finds an edit to the bias, or one that 16 bits would hide."""
     encoder = _with_fixed_weights(Encoder, config).to(device)
     ids = torch.randint(encoder.config.vocab_size, (2, min(length, 512)), device=device)
     real = torch.ones_like(ids, dtype=torch.bool)
     real[1, 9:] = False
     plain = encoder(ids, ids % config.type_vocab_size, real) * real[..., None]
-    encoder.fused = True
+    setattr(encoder, mode, True)
     fused = encoder(ids, ids % config.type_vocab_size, real) * real[..., None]
     _require_same("encoder", fused, plain, [p for p in encoder.parameters() if p.requires_grad], torch.float32)
 
@@ -1729,26 +1768,30 @@ def _weights_of(part: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def configs_in(checkpoint: dict[str, Any], source: object) -> dict[str, Config]:
     """The shapes of a checkpoint's networks, once it is clear that this code computes what they did."""
+    if any("model_type" in values for values in checkpoint["configs"].values()):  # a script's own network says so
+        script = checkpoint["settings"]["script"]
+        raise UserError(f"{source} holds a network of {script}.py, not an ELECTRA; use it with that script")
     for part, probe in checkpoint.get("probes", {}).items():
         _require_same_network(probe, checkpoint["configs"][part], _weights_of(part, checkpoint["model"]), source)
     return {part: _config_from(values, source) for part, values in checkpoint["configs"].items()}
 
 
 @users_files()
-def load_model(source: str, part: str | None = None) -> SavedModel:
+def load_model(source: str, part: str | None = None, also: dict[str, tuple[str, ...]] | None = None) -> SavedModel:
     """From a model folder, a hub name, a run (its newest sound checkpoint) or a checkpoint.
 
-    `part` names the network to take from a checkpoint; by default the discriminator, or the only one there is.
+    `part` names the network to take from a checkpoint; by default the discriminator, or the only one there is. `also`
+    has further values of a config.json, such as its model_type, that the caller's own network computes.
     """
     path = _locate(source, ["config.json", "model.safetensors", *_TOKENIZER_FILES])
     if path.name in ("model.safetensors", "pytorch_model.bin", "config.json"):
-        saved = _read_model_folder(path.parent, source)
+        saved = _read_model_folder(path.parent, source, also or {})
     elif not (path / "config.json").exists():
         saved = _read_network(path, part)
     elif checkpoints := list_checkpoints(path):
         raise UserError(f"{path} holds both a model and a run; give {path / 'config.json'} or {checkpoints[-1]}")
     else:
-        saved = _read_model_folder(path, source)
+        saved = _read_model_folder(path, source, also or {})
     for name, weight in (saved.weights | saved.others).items():
         if not weight.isfinite().all():
             name = _transformers_names(saved.config).get(name, [name])[0] if saved.described else name
@@ -1812,11 +1855,11 @@ def _require_shape(held: dict[str, Tensor], name: str, shown: str, shape: Sequen
         )
 
 
-def _read_model_folder(folder: Path, source: str) -> SavedModel:
+def _read_model_folder(folder: Path, source: str, also: dict[str, tuple[str, ...]]) -> SavedModel:
     settings = read_json(folder / "config.json")
     changed = settings.get("model_type") == _CHANGED
     for key, values in _SUPPORTED.items():
-        if not changed and settings.get(key, values[0]) not in values:
+        if not changed and settings.get(key, values[0]) not in (*values, *also.get(key, ())):
             raise UserError(
                 f"{source} has {key} {settings[key]!r}, which this code does not compute; "
                 f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values[:2]))}"
@@ -2421,6 +2464,14 @@ class Job(Generic[_Settings]):
         for encoder in encoders:
             encoder.fused = self.fused
 
+    def _pack(self, encoder: Encoder) -> None:
+        """On a CPU, let the encoder skip padding, unless an edit to it then gives other results."""
+        if self.device.type == "cpu" and not self.fused and not self.args.compile:
+            length = min(16, encoder.config.max_position_embeddings)
+            with torch.random.fork_rng(devices=[]):
+                reason = self._first_failure(lambda: _compare_encoders(encoder.config, length, self.device, "packed"))
+            encoder.packed = not reason
+
     def _build_a_kernel(self) -> None:
         ids = torch.zeros(1, 16, dtype=torch.long, device=self.device)
         fused_mask_tokens(ids, torch.zeros(1, 2, 16, device=self.device), SpecialIds(0, 1, 2, 3), 0.15, 0.85)
@@ -2832,7 +2883,8 @@ class Run:
                     f"{run.folder} holds a run with {min(unknown)} = {saved[min(unknown)]}, which this script doesn't "
                     "have. Go on with the code that started it, or choose another --output_dir"
                 )
-            configs_in(run.state, run.folder)
+            if run.state.get("probes"):
+                configs_in(run.state, run.folder)
         elif held := [path for path in (folder / "model", folder / "best") if (path / "config.json").exists()]:
             raise UserError(f"{held[0]} holds a model from another run; choose another --output_dir")
         job.choose_dtype(run.state, cpu_bfloat16)
@@ -2846,11 +2898,14 @@ class Run:
         last: int,
         contents: dict[str, Any],
         columns: Sequence[str] = ("loss", "lr", "grad_norm"),
+        carried: Callable[[], dict[str, Any]] = dict,
     ) -> Iterator[int]:
         """The steps that are left, counted from 0, each with its dropout seeded. Between them it saves, and may stop.
 
-        `contents` come from checkpoint_contents, and `columns` name up to six metrics for the screen.
+        `contents` come from checkpoint_contents, and `columns` name up to six metrics for the screen. Every rank calls
+        `carried` at a save, for any further state of the loop; read that back from `run.state` before the loop.
         """
+        self._carried = carried
         self._job, self._model, self._optimizer, self._last = job, model, optimizer, last
         dtype = str(job.dtype).removeprefix("torch.")
         self._contents: dict[str, Any] = contents | {"device": job.device.type, "dtype": dtype}
@@ -2914,7 +2969,7 @@ class Run:
             return
         self._optimizer.check(self._step, self._last)
         contents: dict[str, Any] = self._contents | {"info": self._info(), "tokens": int(self._tokens)}
-        contents["elapsed"] = time.monotonic() - self._began
+        contents |= self._carried() | {"elapsed": time.monotonic() - self._began}
         if self._writer and any(isinstance(module, Encoder) for module in self._model.modules()):
             weights = self._model.state_dict()
             contents["probes"] = {
@@ -3027,6 +3082,45 @@ class Run:
             self._export("model", {"scores": scores})
         if self._writer:
             write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
+
+
+def fit(
+    model: Any,
+    rows: Sequence[_AnyRow],
+    loss_of: Callable[[nn.Module, list[_AnyRow]], tuple[Tensor, Tensor | None]],
+    contents: dict[str, Any],
+    job: Job[Any],
+    run: Run,
+    as_in_paper: bool = True,
+) -> None:
+    """Fine-tune a model that has an `encoder`. `loss_of` gives some rows' losses, and where those count in the log.
+
+    The paper's code clips the batch's summed loss, and its Adam has no bias correction. Otherwise it is transformers'.
+    """
+    args, size, config = job.args, run.settings["global_batch_size"], model.encoder.config
+    last = args.num_train_steps or math.ceil(math.ceil(len(rows) / size) * args.epochs)
+    scaled = job.dtype == torch.float16
+    optimizer = layerwise_optimizer(model, args, args.layerwise_decay, scaled, bias_correction=not as_in_paper)
+    say(f"{last:,} steps of {size} out of {len(rows):,} rows at rate {args.lr}; {job.describe()}")
+    job._pack(model.encoder)
+    micro = job.micro_batch(size, config, 1 if model.encoder.packed else args.max_seq_length)  # tokens limit those
+    if args.compile:
+        job.compile(model, dynamic=True)
+    network = job.parallel(model, lambda ddp: loss_of(ddp, [rows[0]])[0].sum())
+    batches = shuffled_batches(rows, size, args.seed, run.saved_step)
+    with memory_advice("--batch_size", micro):
+        for step in run.steps(job, model, optimizer, last, contents):
+            batch, total = next(batches), torch.zeros(2, device=job.device)
+            groups, factor = job.share(batch, micro, 4096 if model.encoder.packed else 512)
+            for group in job.passes(network, groups):
+                with job.autocast():
+                    losses, counted = loss_of(network, group)
+                (losses.sum() * factor * optimizer.loss_scale / (1 if as_in_paper else size)).backward()
+                total += mean_over(losses, counted) * factor
+            lr = learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
+            norm, lengths = optimizer.step(lr), [row.length for row in batch]
+            run.record({"loss": total}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
+    model.encoder.packed = False
 
 
 def each_seed(args: _AnyFinetuning) -> list[_AnyFinetuning]:

@@ -366,33 +366,12 @@ def predict(model: Classifier, rows: list[Row], scale: float, job: m.Job[Setting
 def train(
     model: Classifier, rows: list[Row], tokenizer: Tokenizer, info: dict[str, Any], job: m.Job[Settings], run: m.Run
 ) -> None:
-    args, size, config = job.args, run.settings["global_batch_size"], model.encoder.config
-    paper, micro = args.recipe == "paper", job.micro_batch(size, config, args.max_seq_length)
-    last = args.num_train_steps or math.ceil(math.ceil(len(rows) / size) * args.epochs)
-    optimizer = m.layerwise_optimizer(
-        model, args, args.layerwise_decay, job.dtype == torch.float16, bias_correction=not paper
-    )
-    say(f"{last:,} steps of {size} out of {len(rows):,} rows at rate {args.lr}; {job.describe()}")
-    if args.compile:
-        job.compile(model, dynamic=True)
-    network = job.parallel(model, lambda ddp: ddp(*collate(rows[:1], job)[:3]).sum())
-    batches = m.shuffled_batches(rows, size, args.seed, run.saved_step)
+    def loss_of(network: nn.Module, group: list[Row]) -> tuple[Tensor, Tensor | None]:
+        *inputs, targets = collate(group, job)
+        return losses(network(*inputs), targets, info["scale"]), None
 
-    with m.memory_advice("--batch_size", micro):
-        for step in run.steps(
-            job, model, optimizer, last, m.checkpoint_contents({"classifier": config}, tokenizer, info)
-        ):
-            batch, total = next(batches), torch.zeros((), device=job.device)
-            groups, factor = job.share(batch, micro)
-            for group in job.passes(network, groups):
-                *inputs, targets = collate(group, job)
-                with job.autocast():
-                    loss = losses(network(*inputs), targets, info["scale"]).sum() * factor
-                (loss * optimizer.loss_scale / (1 if paper else size)).backward()  # the paper's code clips the sum
-                total += loss.detach()
-            lr = m.learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
-            norm, lengths = optimizer.step(lr), [row.length for row in batch]
-            run.record({"loss": m.mean_over(total / size)}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
+    contents = m.checkpoint_contents({"classifier": model.encoder.config}, tokenizer, info)
+    m.fit(model, rows, loss_of, contents, job, run, as_in_paper=job.args.recipe == "paper")
     run.export()
 
 

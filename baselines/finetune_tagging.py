@@ -9,7 +9,6 @@ resumes. Copied elsewhere, it needs only model.py beside it.
 
 import csv
 import itertools
-import math
 import re
 import sys
 import textwrap
@@ -218,29 +217,12 @@ def predict(
 def train(
     model: Tagger, rows: list[Row], tokenizer: Tokenizer, info: dict[str, Any], job: m.Job[Settings], run: m.Run
 ) -> None:
-    args, size, config = job.args, run.settings["global_batch_size"], model.encoder.config
-    micro = job.micro_batch(size, config, args.max_seq_length)
-    last = args.num_train_steps or math.ceil(math.ceil(len(rows) / size) * args.epochs)
-    optimizer = m.layerwise_optimizer(model, args, args.layerwise_decay, job.dtype == torch.float16)
-    say(f"{last:,} steps of {size} out of {len(rows):,} rows at rate {args.lr}; {job.describe()}")
-    if args.compile:
-        job.compile(model, dynamic=True)
-    network = job.parallel(model, lambda ddp: ddp(*collate(rows[:1], job)[:2]).sum())
-    batches = m.shuffled_batches(rows, size, args.seed, run.saved_step)
+    def loss_of(network: nn.Module, group: list[Row]) -> tuple[Tensor, Tensor]:
+        ids, real, targets = collate(group, job)
+        losses = F.cross_entropy(network(ids, real).flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="none")
+        return losses, targets.flatten() >= 0
 
-    with m.memory_advice("--batch_size", micro):
-        for step in run.steps(job, model, optimizer, last, m.checkpoint_contents({"tagger": config}, tokenizer, info)):
-            batch, total = next(batches), torch.zeros(2, device=job.device)
-            groups, factor = job.share(batch, micro)
-            for group in job.passes(network, groups):
-                ids, real, targets = collate(group, job)
-                with job.autocast():
-                    losses = F.cross_entropy(network(ids, real).mT, targets, ignore_index=-1, reduction="none")
-                (losses.sum() * factor * optimizer.loss_scale).backward()  # the paper's code clips the sum
-                total += m.mean_over(losses, targets >= 0) * factor
-            lr = m.learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
-            norm, lengths = optimizer.step(lr), [row.length for row in batch]
-            run.record({"loss": total}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
+    m.fit(model, rows, loss_of, m.checkpoint_contents({"tagger": model.encoder.config}, tokenizer, info), job, run)
     model.use_only_type(0)
     run.export()
 
