@@ -2,6 +2,7 @@
 
     python prepare_data.py --input corpus/ --output shards --vocab_size 30522
     python prepare_data.py --input openwebtext.tar.xz --output shards --tokenizer google/electra-small-discriminator
+    python prepare_data.py --input wiki.train.tokens --output stream --stream --vocab words
     python prepare_data.py --verify shards
 
 Text files hold a sentence or paragraph a line, and a blank line between documents. JSON Lines, CSV, Parquet, Arrow and
@@ -35,9 +36,9 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -107,8 +108,10 @@ class Settings:
         None, "train WordPiece to this size (default: 30522)", number(int, f"[16, {MAX_VOCAB}]")
     )
     no_lower_case: bool = flag(False, "keep case, in a trained vocabulary or with a vocab.txt")
+    vocab: Literal["words", "bytes"] | None = flag(None, "for --stream: all words as they are, by frequency, or bytes")
 
     output: Path = flag(None, "the folder for the shards", free=True, metavar="DIR", group="the shards")
+    stream: bool = flag(False, "no rows: one run of tokens, with a token at each line's end, for a language model")
     max_seq_length: int = flag(128, "tokens per row", number(int, f"[5, {MAX_LENGTH}]"), also="--max_seq_len")
     short_seq_prob: float = flag(0.05, "share of rows that aim at a random shorter length", SHARE)
     whole_words: bool = flag(False, "also store where words start, which --whole_word_mask needs")
@@ -122,7 +125,11 @@ class Settings:
     def __post_init__(self) -> None:
         if bool(self.verify) == bool(self.input) or bool(self.input) != bool(self.output):
             raise UserError("give --input and --output, or --verify alone (--help lists the flags)")
-        if "-" in self.input and not self.tokenizer:
+        if self.vocab and (not self.stream or self.tokenizer or (self.vocab == "bytes" and self.vocab_size)):
+            raise UserError(f"--vocab {self.vocab} makes a stream's vocabulary; give --stream, and no other vocabulary")
+        if self.stream and self.whole_words:
+            raise UserError("a stream is never masked, so it has no use for --whole_words; drop that")
+        if "-" in self.input and not self.tokenizer and self.vocab != "bytes":
             raise UserError("a pipe can be read only once, and training a vocabulary takes a pass; give --tokenizer")
         if self.tokenizer and self.vocab_size:
             raise UserError("--tokenizer takes a vocabulary and --vocab_size trains one; give only one of them")
@@ -159,11 +166,16 @@ _FORMS = {
 _DECOMPRESS: dict[str, Callable[..., Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_JSON = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*"[^"]*"\s*:)')
 _ENTITY = re.compile("&(amp|lt|gt|quot);")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNDECODABLE = "\udcff"  # stands in for bad bytes, so that the error can name their line
 codecs.register_error("nanoelectra", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+
+
+class _Unended(str):
+    """Text after which a stream adds no end of line: a piece of a long line, or raw bytes."""
 
 
 @users_files()
@@ -239,7 +251,10 @@ class _Reader:
                 )
             if form in ("zip", "PDF"):
                 raise UserError(f"{name} is a {form} file; unpack it, or convert it to text or JSON Lines")
-            if form is None:
+            if form is None and self.is_raw(stream, suffix):
+                raw = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="\n")
+                yield from map(_Unended, iter(lambda: raw.readline(_PIECE), ""))
+            elif form is None:
                 with _decoded(stream, name, self.args.encoding) as text:
                     yield from self.text(text, name, suffix)
             elif form == "tar":
@@ -254,6 +269,12 @@ class _Reader:
                 yield from self.unpack(plain, name, inner, depth + 1)
         except (EOFError, OSError, UnicodeError, RecursionError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
             raise UserError(f"{name} is cut short or damaged ({error}); fetch it again, or check --encoding") from None
+
+    def is_raw(self, stream: Any, suffix: str) -> bool:
+        """Bits per byte are of a plain file as it is: nothing is decoded or stripped."""
+        if getattr(self.args, "vocab", None) != "bytes" or self.args.text_field or suffix in (*_JSON, ".csv", ".tsv"):
+            return False
+        return not _JSON_START.match(stream.peek().decode("utf-8-sig", "ignore"))
 
     def tar(self, stream: IO[bytes], name: str, depth: int) -> Iterator[str | None]:
         with tarfile.open(fileobj=stream, mode="r|", tarinfo=_BoundedHeader) as archive:
@@ -303,7 +324,7 @@ class _Reader:
         cells = [cell.strip('" \n') for cell in re.split("[,;\t]", first)]
         if not first:
             self.counts["skipped empty files"] += 1
-        elif suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(first):
+        elif suffix in _JSON or _JSON_START.match(first):
             for where, record in _read_records(lines, name, whole=first.lstrip().startswith("[")):
                 yield from self.record(record, where)
         elif suffix in (".csv", ".tsv") or (self.args.text_field in cells and len(cells) > 1):
@@ -311,8 +332,10 @@ class _Reader:
                 yield from self.record(cell, where)
         else:
             self.counts["plain files"] += 1
+            stream = getattr(self.args, "stream", False)  # in which each None is a blank line, and has its token
+            yield from itertools.repeat(None, stream * (place - 1))
             yield from _plain_lines((line for _, line in lines), name, wiki=first.lstrip().startswith("<doc "))
-            yield None
+            yield from itertools.repeat(None, not stream)
 
     def record(self, record: Any, where: str) -> Iterator[str | None]:
         """A document, from a string or from an object that has one."""
@@ -406,21 +429,20 @@ def _numbered_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
 
 def _pieces(parts: Iterable[str]) -> Iterator[str]:
     """Stripped lines from parts of lines. A long line is cut before a space, or else after a sentence's end."""
-    rest, continued = "", False
-    for part in parts:
-        text = rest + part if continued else part.lstrip()
-        if part.endswith("\n") or len(part) < _PIECE - 1:
-            if text.strip() or not continued:
-                yield text.rstrip()
-            rest, continued = "", False
+    rest, held, continued = "", "", False  # a piece is held until it is clear whether its line has more
+    for part in itertools.chain(parts, [None]):
+        text = rest + (part or "") if continued else (part or "").lstrip()
+        if held and text.strip():
+            yield _Unended(held)
+            held = ""
+        if part is None or part.endswith("\n") or len(part) < _PIECE - 1:
+            if held or text.strip() or not (continued or part is None):
+                yield held or text.rstrip()
+            rest, held, continued = "", "", False
         else:
             cuts = (text.rfind(" "), text.rfind("\t"), *(text.rfind(mark) + 1 for mark in "。，、.,"))
             cut = next((cut for cut in cuts if cut > max(0, len(text) - _PIECE)), len(text))
-            if text[:cut].strip():
-                yield text[:cut]
-            rest, continued = text[cut:], True
-    if rest.strip():
-        yield rest.rstrip()
+            rest, held, continued = text[cut:], text[:cut] if text[:cut].strip() else held, True
 
 
 def _whole_lines(parts: Iterator[tuple[int, str]], name: str, as_one: bool = False) -> Iterator[tuple[int, str]]:
@@ -578,6 +600,26 @@ def _choose_alphabet(sample: list[str], normalizer: normalizers.Normalizer, room
     return sorted(entries, key=lambda entry: (len(entry), entry))
 
 
+def _word_vocabulary(lines: Iterable[str | None], size: int) -> Tokenizer:
+    """What stands between spaces, the commonest first, as WikiText's perplexities count it."""
+    counts = Counter({"<eos>": 0, "<unk>": 0})
+    for line in lines:
+        counts.update((line or "").split())
+        counts["<eos>"] += not isinstance(line, _Unended)
+    for word in [word for word, _ in counts.most_common() if word not in ("<eos>", "<unk>")][size - 2 :]:
+        counts["<unk>"] += counts.pop(word)
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, (word, _) in enumerate(counts.most_common())}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+def _byte_vocabulary() -> Tokenizer:
+    """An id is a byte's value."""
+    tokenizer = Tokenizer(models.BPE({f"<0x{i:02X}>": i for i in range(256)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    return tokenizer
+
+
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
@@ -627,6 +669,33 @@ def tokenize(
         while pending:
             yield from finish(*pending.popleft())
     _check_segmented(counts)
+
+
+def _stream_lines(lines: Iterable[str | None], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[_Line | None]:
+    """Each line with the end-of-line token. A blank line has that too, and then ends its document."""
+    end, unknown = _end_of_line(tokenizer), tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
+    for chunk in _chunks(lines):
+        texts = [text or "" for text in chunk]
+        if _is_bytes(tokenizer):
+            encoded = [list(text.encode(errors="surrogateescape")) for text in texts]
+        else:
+            encoded = [x.ids for x in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        for text, ids in zip(texts, encoded, strict=True):
+            counts["unknown tokens"] += ids.count(unknown)
+            yield _Line(ids if isinstance(text, _Unended) else [*ids, end], [])
+            if text in ("", "\n"):
+                yield None
+
+
+def _is_bytes(tokenizer: Tokenizer) -> bool:
+    return tokenizer.token_to_id("<0xFF>") == 255 and tokenizer.get_vocab_size() == 256
+
+
+def _end_of_line(tokenizer: Tokenizer) -> int:
+    """A vocabulary that has none gains it."""
+    if not _is_bytes(tokenizer) and tokenizer.token_to_id("<eos>") is None:
+        tokenizer.add_special_tokens(["<eos>"])
+    return ord("\n") if _is_bytes(tokenizer) else tokenizer.token_to_id("<eos>")
 
 
 def _chunks(lines: Iterable[str | None]) -> Iterator[list[str | None]]:
@@ -719,7 +788,7 @@ class RowBuilder:
 
 
 class _ShardWriter:
-    """Streams rows into .npy files, so that memory doesn't depend on a shard's size."""
+    """Streams rows into .npy files, so that memory doesn't depend on a shard's size. A stream has rows of 1."""
 
     def __init__(self, stem: Path, length: int, dtype: str, pad: int, whole_words: bool) -> None:
         self.shards: list[dict[str, Any]] = []
@@ -736,14 +805,14 @@ class _ShardWriter:
         self._files[".npy"].write(np.array(row.ids + [self._pad] * padding, self._kinds[".npy"][0]).tobytes())
         if ".words.npy" in self._files:
             self._files[".words.npy"].write(np.packbits(row.starts + [True] * padding).tobytes())
-        self._rows += 1
+        self._rows += max(1, len(row.ids) // self._length)
         if self._rows * self._length >= _SHARD_TOKENS:
             self.close()
 
     def _write_headers(self) -> None:
         for kind, (dtype, width) in self._kinds.items():  # numpy pads a header so that the row count can grow in place
             self._files[kind].seek(0)
-            header = {"descr": dtype, "fortran_order": False, "shape": (self._rows, width)}
+            header = {"descr": dtype, "fortran_order": False, "shape": (self._rows, width)[: 1 + (self._length > 1)]}
             np.lib.format.write_array_header_1_0(self._files[kind], header)
 
     def close(self) -> None:
@@ -775,17 +844,25 @@ def _bounded(lines: Iterable[_Line | None]) -> Iterator[_Line | None]:
 
 def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenizer, args: Settings) -> dict[str, Any]:
     """Write the tokenizer and both splits into `folder`, and return the manifest."""
-    special, length = special_ids(tokenizer), args.max_seq_length
+    stream = getattr(args, "stream", False)  # a program's own namespace may lack it
+    if stream:
+        layout = {"length": 1, "special_ids": {}, "end_of_line": _end_of_line(tokenizer)}
+    else:
+        special = special_ids(tokenizer)
+        layout = {"length": args.max_seq_length, "special_ids": special._asdict()}
+        builders = {x: RowBuilder(args.max_seq_length, args.short_seq_prob, special, f"{args.seed} {x}") for x in files}
+    length, pad = 1 if stream else args.max_seq_length, 0 if stream else special.pad
     dtype = np.dtype("<u2" if vocab_size(tokenizer) <= 2**16 else "<u4")
-    builders = {split: RowBuilder(length, args.short_seq_prob, special, f"{args.seed} {split}") for split in files}
-    writers = {split: _ShardWriter(folder / split, length, dtype.str, special.pad, args.whole_words) for split in files}
+    writers = {split: _ShardWriter(folder / split, length, dtype.str, pad, args.whole_words) for split in files}
     counts: Counter[str] = Counter()
     chance, fraction = random.Random(args.seed), 0 if files["valid"] else args.valid_fraction
     for source in filter(files.get, files):
         split = None  # of the document being read
-        for line in _bounded(
-            tokenize(read_lines(files[source], args, source, counts), tokenizer, args.whole_words, counts)
-        ):
+        texts = read_lines(files[source], args, source, counts)
+        lines = (
+            _stream_lines(texts, tokenizer, counts) if stream else tokenize(texts, tokenizer, args.whole_words, counts)
+        )
+        for line in _bounded(lines):
             if line and not split:
                 # The first document always trains, and any corpus of 20 documents gets a held-out one.
                 overdue = fraction and counts["train documents"] == 19 and not counts["valid documents"]
@@ -793,7 +870,9 @@ def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenize
                 counts[f"{split} documents"] += 1
             if split:
                 counts[f"{split} tokens"] += len(line.ids) if line else 0
-                for row in builders[split].add(line):
+                if stream and line and line.ids:
+                    writers[split].add(line)
+                for row in [] if stream else builders[split].add(line):
                     writers[split].add(row)
                     counts["padding"] += length - len(row.ids)
                     counts["mostly empty rows"] += 2 * len(row.ids) < length
@@ -807,9 +886,8 @@ def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenize
     write_text(folder / "tokenizer.json", text)
     return {
         "format_version": FORMAT_VERSION,
-        "length": length,
+        **layout,
         "dtype": dtype.name,
-        "special_ids": special._asdict(),
         "tokenizer_sha256": hashlib.sha256(text.encode()).hexdigest(),
         "counts": dict(sorted(counts.items())),
         **{split: writer.shards for split, writer in writers.items()},
@@ -819,6 +897,25 @@ def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenize
 def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, args: Settings) -> None:
     counts = Counter(manifest["counts"])
     rows = {split: sum(shard["rows"] for shard in manifest[split]) for split in ("train", "valid")}
+    if "end_of_line" in manifest:
+        say(f"train: {rows['train']:,} tokens\nvalid: {rows['valid']:,} tokens")
+        say(f"vocabulary: {vocab_size(tokenizer):,}; {counts['unknown tokens'] / sum(rows.values()):.2%} are unknown")
+    else:
+        _report_rows(folder, manifest, rows, tokenizer)
+    for name in filter(counts.get, counts):
+        if name.startswith("skipped"):
+            say(f"note: {name}: {counts[name]:,}")
+    if args.text_field and counts["plain files"]:
+        say(
+            f"warning: {counts['plain files']:,} files were read whole, as plain text, without --text_field; "
+            "a table needs a header with that name"
+        )
+    if not rows["valid"]:
+        say("note: nothing is held out; for evaluation give --valid_input, or text with 20 or more documents")
+
+
+def _report_rows(folder: Path, manifest: dict[str, Any], rows: dict[str, int], tokenizer: Tokenizer) -> None:
+    counts = Counter(manifest["counts"])
     for split, n in rows.items():
         say(f"{split}: {counts[f'{split} documents']:,} documents, {counts[f'{split} tokens']:,} tokens, {n:,} rows")
     lost = counts["unknown"] / counts["characters"]
@@ -832,20 +929,10 @@ def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, args: 
         say("warning: the vocabulary does not cover this text; train one on it, with a large enough --vocab_size")
     if not tokenizer.encode("\U0002a6d6", add_special_tokens=False).ids:
         say("warning: this tokenizer drops the characters that it lacks, uncounted; give its model an unknown token")
-    for name in filter(counts.get, counts):
-        if name.startswith("skipped"):
-            say(f"note: {name}: {counts[name]:,}")
-    _warn_of_layout(counts, sum(rows.values()), args)
-    if not rows["valid"]:
-        say("note: nothing is held out; for evaluation give --valid_input, or text with 20 or more documents")
+    _warn_of_layout(counts, sum(rows.values()))
 
 
-def _warn_of_layout(counts: Counter[str], rows: int, args: Settings) -> None:
-    if args.text_field and counts["plain files"]:
-        say(
-            f"warning: {counts['plain files']:,} files were read whole, as plain text, without --text_field; "
-            "a table needs a header with that name"
-        )
+def _warn_of_layout(counts: Counter[str], rows: int) -> None:
     if counts["mostly empty rows"] > rows / 4:
         say(
             f"warning: {counts['mostly empty rows'] / rows:.0%} of the rows are mostly padding, since a row holds one "
@@ -917,6 +1004,8 @@ def _input_files(args: Settings) -> dict[str, list[Path]]:
 def _settings(args: Settings, files: dict[str, list[Path]], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """All that decides the shards, so that a repeated command can tell that its work is done."""
     settings = recipe_of(args) | {"text_field": args.text_field or "text"}
+    if not args.stream:  # as in the manifests of releases without streams
+        del settings["stream"], settings["vocab"]
 
     def stamp(file: Path) -> tuple[Any, ...]:
         if file == _PIPE:  # whose text may be new each time
@@ -929,7 +1018,24 @@ def _settings(args: Settings, files: dict[str, list[Path]], tokenizer: Tokenizer
     return settings
 
 
+@users_files()
+def _given_tokenizer(source: str, args: Settings) -> Tokenizer:
+    """A stream's own is taken as it is: words and bytes have no [MASK]."""
+    folder = Path(source.removesuffix("tokenizer.json"))
+    if args.stream and (folder / "manifest.json").exists() and "end_of_line" in read_json(folder / "manifest.json"):
+        if _sha256(folder / "tokenizer.json") != read_json(folder / "manifest.json").get("tokenizer_sha256"):
+            raise UserError(f"{folder / 'tokenizer.json'} is not the tokenizer that made that stream; put that back")
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+    return load_tokenizer(source, args.no_lower_case)
+
+
 def _new_tokenizer(files: list[Path], args: Settings) -> Tokenizer:
+    if args.vocab == "words":
+        return _word_vocabulary(read_lines(files, args, "counting"), args.vocab_size or MAX_VOCAB)
+    if args.vocab == "bytes":
+        return _byte_vocabulary()
     sample = sample_lines(read_lines(files, args, "sampling"))
     say(f"training the vocabulary on {sum(map(len, sample)):,} characters")
     return train_tokenizer(sample, args.vocab_size or 30522, not args.no_lower_case)
@@ -958,7 +1064,9 @@ def main(argv: list[str] | None = None) -> None:
     if args.num_process:
         os.environ["RAYON_NUM_THREADS"] = str(args.num_process)
     files = _input_files(args)
-    tokenizer = load_tokenizer(args.tokenizer, args.no_lower_case) if args.tokenizer else None
+    tokenizer = _given_tokenizer(args.tokenizer, args) if args.tokenizer else None
+    if tokenizer and _is_bytes(tokenizer):
+        args = replace(args, tokenizer=None, vocab="bytes")
     settings = _settings(args, files, tokenizer)
     output, staging, is_new = args.output, args.output / ".partial", not args.output.exists()
     with lock_folder(output):
