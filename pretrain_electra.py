@@ -1,7 +1,7 @@
 """Shards to checkpoints: ELECTRA pre-training, or plain masked-LM training.
 
     torchrun --nproc_per_node 8 pretrain_electra.py --data shards --output_dir run --model_name small
-    python pretrain_electra.py --data shards --output_dir run --model_name tiny
+    python pretrain_electra.py --data shards --output_dir run --model_name tiny --recipe fast
 
 The same command, run again, resumes. There is no loader state: seed and step decide a step's rows and noise.
 """
@@ -12,6 +12,7 @@ import hashlib
 import json
 import math
 import mmap
+import os
 import resource
 import shlex
 import textwrap
@@ -35,6 +36,7 @@ from model import (
     WHOLE,
     Config,
     Discriminator,
+    Encoder,
     Generator,
     Job,
     Optimizer,
@@ -56,6 +58,7 @@ from model import (
     fused_loss_and_sample,
     fused_mask_tokens,
     learning_rate,
+    linear,
     list_checkpoints,
     load_model,
     loss_and_sample,
@@ -92,6 +95,7 @@ class Settings(TrainingSettings):
     max_seq_length: int | None = flag(None, "only checked against the shards", COUNT, free=True, also="--max_seq_len")
 
     model_name: str = flag("small", "the preset of shape and schedule", list(PRESETS), group="the networks")
+    recipe: Literal["paper", "fast"] = flag("paper", "fast learns far more from few tokens, and sets other defaults")
     config_overrides: str | None = flag(None, "changes to the shape, as hidden_size=512,num_hidden_layers=4")
     generator_units_scale: float = flag(None, "its width over the discriminator's (default: the preset's)", _SCALE)
     generator_layers_scale: float = flag(1.0, "its depth over the discriminator's", _SCALE)
@@ -128,6 +132,8 @@ def with_preset(given: dict[str, Any]) -> dict[str, Any]:
         key: getattr(preset, key) for key in ("generator_units_scale", "warmup_steps", "num_train_steps", "mask_prob")
     }
     defaults["lr"] = preset.muon_lr if given.get("optimizer") == "muon" else preset.lr
+    if given.get("recipe") == "fast":
+        defaults |= _fast_defaults(name, given.get("optimizer", "muon"))
     defaults |= {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
     return defaults | given | {"model_name": name}
 
@@ -172,6 +178,23 @@ def _most_open_files() -> int:
     return most
 
 
+@users_files()
+def map_shard(folder: Path, entry: dict[str, Any]) -> mmap.mmap:
+    """A file that a manifest lists, if it has the size and the two ends listed there."""
+    with open(folder / entry["file"], "rb") as file:
+        if file.seek(0, 2) == entry["bytes"]:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if (
+                fingerprint([os.pread(file.fileno(), 4096, max(0, x)) for x in (0, len(mapped) - 4096)])
+                == entry["ends"]
+            ):
+                return mapped
+    raise UserError(
+        f"{folder / entry['file']} is cut short, or is not the shard that manifest.json lists; "
+        "copy it again, or rerun prepare_data.py with --overwrite"
+    )
+
+
 class Shards:
     """The rows of one split, over all folders, mapped into memory as they are needed."""
 
@@ -199,20 +222,11 @@ class Shards:
             if words and self.has_words:
                 self._open(index, True)
 
-    @users_files()
     def _open(self, index: int, words: bool) -> mmap.mmap:
         folder, shard = self._shards[index]
-        entry = shard["words"] if words else shard
-        with open(folder / entry["file"], "rb") as file:
-            if file.seek(0, 2) == entry["bytes"]:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                mapped.madvise(mmap.MADV_RANDOM)  # or each row would pull its neighbours from the disk too
-                if fingerprint([mapped[:4096], mapped[-4096:]]) == entry["ends"]:
-                    return mapped
-        raise UserError(
-            f"{folder / entry['file']} is cut short, or is not the shard that manifest.json lists; "
-            "copy it again, or rerun prepare_data.py with --overwrite"
-        )
+        mapped = map_shard(folder, shard["words"] if words else shard)
+        mapped.madvise(mmap.MADV_RANDOM)  # or each row would pull its neighbours from the disk too
+        return mapped
 
     def shuffled(self, places: range, seed: int) -> np.ndarray:
         """The rows at these places in the endless stream of shuffled epochs. With weights, each folder has its own."""
@@ -267,7 +281,7 @@ class Corpus:
     @users_files()
     def __init__(self, args: Settings) -> None:
         names = [name for path in args.data for name in ([path] if Path(path).exists() else path.split(","))]
-        manifests = {Path(name): _read_manifest(Path(name), args.max_seq_length or 128) for name in names}
+        manifests = {Path(name): read_manifest(Path(name), args.max_seq_length or 128) for name in names}
         weights = getattr(args, "data_weights", None)  # a program's own namespace may lack it
         if weights and (len(weights) != len(names) or not 0 < sum(weights) < math.inf or len(manifests) < len(names)):
             raise UserError(f"--data_weights needs a weight for each of {len(manifests)} different folders, not all 0")
@@ -275,11 +289,6 @@ class Corpus:
         folder, first = next(iter(manifests.items()))
         length, wanted = first["length"], args.max_seq_length
         for other, manifest in manifests.items():
-            if hashlib.sha256((other / "tokenizer.json").read_bytes()).hexdigest() != manifest["tokenizer_sha256"]:
-                raise UserError(
-                    f"{other / 'tokenizer.json'} is not the tokenizer that made these shards; put that one "
-                    "back, or rerun prepare_data.py with --overwrite"
-                )
             if any(manifest[key] != first[key] for key in ("tokenizer_sha256", "length")):
                 raise UserError(
                     f"{other} and {folder} differ in tokenizer or row length; make the first again with: "
@@ -302,18 +311,36 @@ class Corpus:
                 "make them again with: prepare_data.py --whole_words ..."
             )
 
+    def token_counts(self, vocab: int) -> Tensor:
+        """In up to 2²⁴ positions of the training rows. Special tokens count as unseen."""
+        rows = self.train.shuffled(range(min(self.train.rows, 2**24 // self.length)), seed=0)
+        counts = np.bincount(self.train.read(rows).ravel(), minlength=vocab)
+        counts[list(self.special)] = 0
+        return torch.from_numpy(counts)
 
-def _read_manifest(folder: Path, length: int) -> dict[str, Any]:
+
+@users_files()
+def read_manifest(folder: Path, length: int | None) -> dict[str, Any]:
+    """Of a folder of rows, for which `length` goes into the advice; or with None, of a stream."""
+    command = f"prepare_data.py --input TEXT --output SHARDS {f'--max_seq_length {length}' if length else '--stream'}"
     if not (folder / "manifest.json").exists():
         problem = "is not a finished folder of shards" if folder.exists() else "does not exist"
         raise UserError(
             f"--data {folder} {problem}. Make shards from raw text (GluonNLP's .npz files can't be used) "
-            f"with: prepare_data.py --input TEXT --output SHARDS --max_seq_length {length}"
+            f"with: {command}"
         )
     manifest = read_json(folder / "manifest.json")
     check_format(manifest, folder / "manifest.json")
     if missing := {"length", "dtype", "special_ids", "tokenizer_sha256", "train", "valid"} - manifest.keys():
         raise UserError(f"{folder / 'manifest.json'} lacks {min(missing)}; rerun prepare_data.py with --overwrite")
+    if ("end_of_line" in manifest) == bool(length):
+        held, wanted = ("a stream", "rows") if length else ("rows", "a stream")
+        raise UserError(f"--data {folder} holds {held}, and this script reads {wanted}; run: {command}")
+    if hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest() != manifest["tokenizer_sha256"]:
+        raise UserError(
+            f"{folder / 'tokenizer.json'} is not the tokenizer that made these shards; put that one "
+            "back, or rerun prepare_data.py with --overwrite"
+        )
     return manifest
 
 
@@ -377,6 +404,9 @@ class Electra(nn.Module):
         shared = self.discriminator.encoder.embeddings if self.discriminator else None
         self.generator: Any = Generator(configs["generator"], shared)
         self.metrics: dict[str, Tensor] = {}  # of the last pass; whatever is put here is logged
+        self.gap_head = linear(self.config.hidden_size, 1) if _is_fast(args) and self.discriminator else None
+        if _has_head_start(args):
+            _hold_layout(self)
 
     def forward(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """This batch's part of the loss, given the `totals` of used slots and real tokens that the loss averages over.
@@ -408,6 +438,10 @@ class Electra(nn.Module):
 
     def discriminate(self, batch: Batch, corrupted: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
         """The discriminator's loss and logits."""
+        if self.gap_head is not None:
+            loss, calls = _discriminate_and_find_gaps(self, batch, corrupted)
+            if self.training:  # held out, only the gaps' metric comes from rows with a query
+                return loss / totals[1], calls
         calls = self.discriminator(corrupted, batch.segments, batch.real)  # [rows, length]
         return self.judge(calls, corrupted != batch.ids, batch.real) / totals[1], calls
 
@@ -435,6 +469,8 @@ def build_model(args: Settings, corpus: Corpus, kind: _Kind = Electra) -> tuple[
     starts = _load_starts(args, corpus)
     torch.manual_seed(args.seed)
     model = kind(_configs(args, corpus, starts), args)
+    if _has_head_start(args):
+        _give_head_start(model, corpus)
     if starts:
         _fill_from({part: _with_new_tokens(saved, corpus, part) for part, saved in starts.items()}, model)
     lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
@@ -520,6 +556,145 @@ def _load_starts(args: Settings, corpus: Corpus) -> dict[str, SavedModel]:
     return {"generator": starts.popitem()[1]} if starts and args.objective == "mlm" else starts
 
 
+# ---- The fast recipe -------------------------------------------------------------------------------------------------
+#
+# Other defaults, a head start and a second task. The networks stay plain; docs/learning.md shows what each part gives.
+
+_WORD_RATE = 6.0  # times that of Adam's other weights, since word vectors start ten times larger
+_QUERY = 19  # its most tokens, with [CLS]
+
+
+def _fast_defaults(name: str, optimizer: str) -> dict[str, Any]:
+    preset = PRESETS[name]
+    defaults: dict[str, Any] = {"optimizer": optimizer, "adam_betas": (0.9, 0.98), "wd": 0.1}
+    defaults |= {"hidden_dropout_prob": 0.0, "attention_dropout_prob": 0.0, "disc_weight": 20.0}
+    defaults |= {"mask_prob": max(0.2, preset.mask_prob), "warmup_steps": preset.warmup_steps // 5}
+    defaults["num_train_steps"] = 8000 if name == "tiny" else preset.num_train_steps // 10
+    if optimizer == "muon":  # an update's effect on the output grows as the root of width and of depth
+        defaults["lr"] = round(6e-3 * math.sqrt(256 / (preset.config.hidden_size * preset.config.num_hidden_layers)), 4)
+    return defaults
+
+
+def _is_fast(args: Settings) -> bool:
+    return getattr(args, "recipe", None) == "fast"  # a program's own namespace may lack it
+
+
+def _has_head_start(args: Settings) -> bool:
+    return _is_fast(args) and not (args.init_discriminator or args.init_generator)
+
+
+def _position_units(model: Electra) -> int:
+    """How many of the first units hold the position. The next holds the segment, and the rest the word."""
+    rooms = [32, model.config.embedding_size // 4]
+    rooms += [config.hidden_size // max(2, config.num_attention_heads) for config in model.configs.values()]
+    if (units := min(rooms) // 2 * 2) < 4:
+        raise UserError("--recipe fast needs embeddings of 16 units, networks of 8 and heads of 4; choose wider ones")
+    return units
+
+
+def _hold_layout(model: Electra) -> None:
+    """Positions and segments never change, and words stay out of their units."""
+    tables, kept = model.generator.encoder.embeddings, _position_units(model) + 1
+    tables.position.requires_grad_(False)
+    tables.segment.requires_grad_(False)
+    tables.word.weight.register_hook(lambda gradient: F.pad(gradient[:, kept:], (kept, 0)))
+
+
+@torch.no_grad()
+def _give_head_start(model: Electra, corpus: Corpus) -> None:
+    """Initial values that do what a new network would spend thousands of steps finding."""
+    generator, units = model.generator, _position_units(model)
+    tables, width = generator.encoder.embeddings, model.config.embedding_size
+    frequencies = 0.9 * math.pi * max(200, corpus.length / 2) ** -torch.linspace(0, 1, units // 2)
+    angles = torch.arange(len(tables.position.weight))[:, None] * frequencies
+    tables.position.weight.zero_()[:, :units] = 0.36 * torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
+    tables.segment.weight.zero_()[:2, units] = torch.tensor([-0.3, 0.3])
+    tables.word.weight.mul_(10)[:, : units + 1] = 0
+    generator.lm_norm.weight.fill_(3.4 / math.sqrt(width))  # or such words would drown the bias
+    counts = corpus.token_counts(len(generator.lm_bias)) + 1
+    generator.lm_bias.copy_((counts / counts.sum()).log())
+    _aim_at_neighbours(generator.encoder, frequencies)
+    if model.gap_head is not None:
+        _aim_at_neighbours(model.discriminator.encoder, frequencies)
+        _aim_at_copies(model.discriminator.encoder, frequencies)
+        model.gap_head.bias.fill_(-2)
+
+
+def _heads(encoder: Encoder, layer: int) -> Tensor:
+    """A view of the layer's weights: [query, key or value; head; its units; hidden]."""
+    config = encoder.config
+    return encoder.get_parameter(f"layers.{layer}.qkv.weight").view(
+        3, config.num_attention_heads, -1, config.hidden_size
+    )
+
+
+def _aim_at_neighbours(encoder: Encoder, frequencies: Tensor) -> None:
+    """Two heads of each layer look one token left and right: the query reads the position, turned by one step."""
+    units = 2 * len(frequencies)
+    if isinstance(encoder.project, nn.Linear):
+        carried = min(encoder.project.weight.shape)
+        encoder.project.weight[:, : units + 1] = 0
+        encoder.project.weight[:carried] = torch.eye(carried, encoder.config.embedding_size)
+    for layer in range(len(encoder.layers)):
+        queries, keys, _ = _heads(encoder, layer)[:, :2]
+        gain = 1.7 * (queries.shape[1] / 64) ** 0.25 * (32 / units) ** 0.5
+        for head in range(len(queries)):
+            turn = frequencies * (-1) ** (layer + len(queries) - head)
+            pairs = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1).view(-1, 2, 2)
+            queries[head, :units] = gain * F.pad(torch.block_diag(*pairs), (0, queries.shape[2] - units))
+            keys[head, :units] = gain * torch.eye(units, keys.shape[2])
+
+
+def _aim_at_copies(encoder: Encoder, frequencies: Tensor) -> None:
+    """One head marks the words that the other segment has too. One of the next layer looks widely round each token."""
+    units, config, head = 2 * len(frequencies), encoder.config, _heads(encoder, 0)[:, 0]
+    size, words = head.shape[1], min(config.embedding_size, config.hidden_size) - units - 1
+    head[:2] = 0
+    head[:2, :, units + 1 :] = (
+        torch.eye(size, config.hidden_size - units - 1) * (13.5 * size**0.5 / min(size, words)) ** 0.5
+    )
+    head[2, 0, units] = 1  # it takes its copies' mean segment from its own, which leaves 0 if they agree
+    encoder.get_parameter("layers.0.attention_out.weight")[units, 0] = -1
+    if len(encoder.layers) > 1:
+        _heads(encoder, 1)[:2, 0, :units] *= (frequencies < 0.2).repeat_interleave(2)[:, None]
+
+
+def _with_queries(batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Half of the rows get a query in place of their first tokens. Half of its words come from one later stretch.
+
+    Returns the ids, the segments, the passage after a query, and the gaps: the stretch's words that the query lacks.
+    """
+    words = (batch.uniforms[:, :1] * 2**24).long() * 64 + torch.arange(4 + 2 * _QUERY, device=corrupted.device)
+    for factor in (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):  # more noise from the row's own, whichever rank has it
+        words = (words ^ (words >> 29)) * factor
+    noise = ((words >> 32) & (2**24 - 1)) / 2**24
+    chance, of_end, of_size, of_first, of_source, of_use = noise.split([1, 1, 1, 1, _QUERY, _QUERY], 1)
+
+    places, lengths = torch.arange(corrupted.shape[1], device=corrupted.device), batch.real.sum(1, keepdim=True)
+    asked, end, size = (chance < 0.5) & (lengths > 48), (7 + 12 * of_end).long(), (8 + 20 * of_size).long()
+    first = end + 1 + (of_first * (lengths - end - size - 2)).long()
+    head, sep = places[:_QUERY], batch.ids.gather(1, (lengths - 1).clamp(min=0))
+    sources = (first + (of_source * size).long()).where(of_use < 0.5, torch.arange(_QUERY, device=places.device))
+    query = batch.ids.gather(1, sources.clamp(0, len(places) - 1))[:, : len(head)]
+    query = query.where(query != sep, batch.ids[:, 1:2]).where(asked & (head > 0) & (head < end), -1)
+    ids = F.pad(query, (0, len(places) - len(head)), value=-1)
+    ids = ids.where(ids >= 0, corrupted).where(~asked | (places != end), sep)
+    passage = asked & (places > end) & batch.real
+    gaps = passage & (places >= first) & (places < first + size) & (ids[..., None] != query[:, None]).all(2)
+    return ids, passage.long().where(asked, batch.segments), passage, gaps
+
+
+def _discriminate_and_find_gaps(model: Any, batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss of both tasks, and the calls. Finding gaps keeps up the matching of words that a reader needs."""
+    ids, segments, passage, gaps = _with_queries(batch, corrupted)
+    x = model.discriminator.encoder(ids, segments, batch.real)
+    calls = model.discriminator.logits(x)
+    loss = model.judge(calls, corrupted != batch.ids, passage.where(passage.any(1, keepdim=True), batch.real))
+    losses = F.binary_cross_entropy_with_logits(model.gap_head(x)[..., 0].float(), gaps.float(), reduction="none")
+    model.metrics["gap_loss"] = mean_over(losses, passage)
+    return loss + (losses * passage).sum(), calls
+
+
 # ---- Metrics ---------------------------------------------------------------------------------------------------------
 
 
@@ -603,8 +778,8 @@ def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_ste
     if due and "disc_constant_loss" in metrics and metrics["disc_loss"] > 0.99 * metrics["disc_constant_loss"]:
         say(
             f"warning: at step {step} the discriminator is within 1% of a constant guess. That is normal for the "
-            "first few thousand steps; if it lasts, start again on shorter rows, or with a lower --lr or "
-            "--generator_units_scale"
+            "first few thousand steps of the paper's recipe; if it lasts, start again with --recipe fast, or with a "
+            "lower --lr or --generator_units_scale"
         )
 
 
@@ -682,7 +857,8 @@ def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents
     args = job.args
     global_batch, last = run.settings["global_batch_size"], args.num_train_steps
     micro = job.micro_batch(global_batch, model.config, corpus.length)
-    optimizer = Optimizer(model, args, scale_loss=job.dtype == torch.float16, muon=args.optimizer == "muon")
+    rates = {name: _WORD_RATE for name, _ in model.named_parameters() if "word" in name and _has_head_start(args)}
+    optimizer = Optimizer(model, args, job.dtype == torch.float16, rates, muon=args.optimizer == "muon")
     flops = model.flops_per_token(corpus.length, args.mask_prob)
     columns = ["loss", "gen_loss", "gen_accuracy", "lr", "grad_norm"]
     if model.discriminator:
@@ -712,7 +888,8 @@ def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents
             metrics = take_step(*_step_inputs(corpus, step, lr, global_batch, micro, job))
             norm, tokens = metrics.pop("grad_norm"), metrics.pop("tokens")
             if line := run.record(metrics, lr, norm, tokens, tokens * flops):
-                _warn_if_stuck(line, step - step % args.log_interval, step + 1, args.warmup_steps)
+                patience = max(args.warmup_steps, 150 * _is_fast(args))
+                _warn_if_stuck(line, step - step % args.log_interval, step + 1, patience)
         validate(last)
         run.finish()
         say(f"finished: {run.folder}")
@@ -767,10 +944,14 @@ def _evaluate_run(args: Settings, corpus: Corpus, kind: _Kind) -> None:
         raise UserError(
             f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init_*"
         )
-    job = Job(args)
+    print_evaluation(model, corpus, Job(args), state, PRESETS[args.model_name].global_batch_size)
+
+
+def print_evaluation(model: Electra, corpus: Corpus, job: Job[Settings], state: dict[str, Any], rows: int) -> None:
+    """`state` is the model's checkpoint, if it has one, and `rows` the default global batch."""
     job.choose_dtype(state, cpu_bfloat16=True)
     _choose_kernels(model, corpus, job)
-    micro = job.micro_batch(job.global_batch(PRESETS[args.model_name].global_batch_size), model.config, corpus.length)
+    micro = job.micro_batch(job.global_batch(rows), model.config, corpus.length)
     with memory_advice("--batch_size", micro):
         metrics = evaluate(model.to(job.device), corpus, job, micro)
     record = {name: x if math.isfinite(x) else None for name, x in (metrics or {}).items()}
@@ -781,14 +962,18 @@ def _evaluate_run(args: Settings, corpus: Corpus, kind: _Kind) -> None:
     )
 
 
-def pretrain(args: Settings, kind: _Kind = Electra) -> None:
-    """Start, resume or evaluate the run that the settings describe."""
-    corpus = Corpus(args)
+def check_held_out(corpus: Corpus, args: Settings) -> None:
     if args.do_eval and not corpus.valid.rows:
         remedy = "prepare_data.py takes --valid_input, and holds text out by itself from 20 documents on"
         if not args.do_train:
             raise UserError(f"the shards have no held-out rows to evaluate; {remedy}")
         say(f"note: the shards have no held-out rows, so there is no evaluation; {remedy}")
+
+
+def pretrain(args: Settings, kind: _Kind = Electra) -> None:
+    """Start, resume or evaluate the run that the settings describe."""
+    corpus = Corpus(args)
+    check_held_out(corpus, args)
     if not args.do_train:
         return _evaluate_run(args, corpus, kind)
 
@@ -803,13 +988,18 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
             f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run with {flags}"
         )
     if model is None:
-        model, info = kind(configs_in(run.state, run.folder), args), run.state["info"]
+        configs = {part: with_dropout(config, args) for part, config in configs_in(run.state, run.folder).items()}
+        model, info = kind(configs, args), run.state["info"]
     card = {
         "base_model": args.init_discriminator or args.init_generator,
         "data": {"training rows": corpus.train.rows, "held-out rows": corpus.valid.rows, "row length": corpus.length},
         "settings": {name: x for name, x in run.settings.items() if model.discriminator or "disc" not in name},
     }
-    train(model.to(job.device), corpus, job, run, checkpoint_contents(model.configs, corpus.tokenizer, info | card))
+    configs = model.configs
+    if _is_fast(args):  # it trains without dropout, but whoever fine-tunes its export should get the usual
+        usual: dict[str, Any] = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+        configs = {part: replace(config, **usual) for part, config in configs.items()}
+    train(model.to(job.device), corpus, job, run, checkpoint_contents(configs, corpus.tokenizer, info | card))
 
 
 @clean_exit()

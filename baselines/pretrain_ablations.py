@@ -2,7 +2,7 @@
 
     torchrun --nproc_per_node 8 baselines/pretrain_ablations.py --variant electra-15 --data shards --output_dir run
 
-It takes all of pretrain_electra.py's flags. A run exports and fine-tunes like any other.
+It takes pretrain_electra.py's flags, with the paper's recipe. A run exports and fine-tunes like any other.
 """
 
 import functools
@@ -12,7 +12,6 @@ from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -123,10 +122,7 @@ class Frequencies(nn.Module):
 
     def __init__(self, corpus: Corpus, vocab: int) -> None:
         super().__init__()
-        rows = corpus.train.shuffled(range(min(corpus.train.rows, 2**24 // corpus.length)), seed=0)
-        counts = np.bincount(corpus.train.read(rows).ravel(), minlength=vocab)
-        counts[list(corpus.special)] = 0
-        logits = torch.from_numpy(counts).clamp(min=1e-3).log()  # an unseen token's loss stays finite
+        logits = corpus.token_counts(vocab).clamp(min=1e-3).log()  # an unseen token's loss stays finite
         self.logits = nn.Buffer(F.pad(logits, (0, -vocab % 128), value=-math.inf))
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor, positions: Tensor) -> Tensor:
@@ -221,6 +217,8 @@ def read_settings(argv: list[str] | None = None) -> Settings:
     variant = VARIANTS[given["variant"]]
     if ignored := [name for name in variant.fixed if name in given] + ["objective"] * (given.get("objective") == "mlm"):
         raise m.UserError(f"--variant {given['variant']} has no use for --{ignored[0]}; drop it")
+    if given.get("recipe") == "fast":
+        raise m.UserError("the variants are defined on the paper's recipe; drop --recipe fast")
     return Settings(**pretrain_electra.with_preset(variant.defaults | given))
 
 

@@ -1,0 +1,146 @@
+"""pretrain_electra.py --recipe fast."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import samples
+import torch
+import transformers
+from harness import assert_same_weights, last_state, records, refuse, run
+from hypothesis import given
+from hypothesis import strategies as st
+
+import model as m
+import pretrain_electra as pe
+
+SHAPES = {
+    "tiny": ("tiny", "num_hidden_layers=2"),
+    "small": ("small", "num_hidden_layers=3"),
+    "base": ("base", "num_hidden_layers=2,intermediate_size=64"),
+    "narrow heads": ("tiny", "num_attention_heads=4"),
+}
+
+
+def settings(*flags):
+    return pe.read_settings(["--data", "d", "--output_dir", "o", "--recipe", "fast", *map(str, flags)])
+
+
+def new_model(shape, length):
+    args = settings("--model_name", SHAPES[shape][0], "--config_overrides", SHAPES[shape][1])
+    tokenizer = SimpleNamespace(get_vocab=lambda: {"last": 999})
+    corpus = SimpleNamespace(length=length, tokenizer=tokenizer, token_counts=torch.arange)
+    return pe.build_model(args, corpus)[0].requires_grad_(False)
+
+
+def attention_of(encoder, ids, segments):
+    """Each layer's weights [heads, queries, keys] on one row."""
+    x, found = encoder.project(encoder.embeddings(ids[None], segments[None])), []
+    for layer in encoder.layers:
+        q, k, _ = layer.qkv(x)[0].unflatten(-1, (3, encoder.config.num_attention_heads, -1)).permute(1, 2, 0, 3)
+        found.append((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1))
+        x = layer(x, torch.zeros(1, 1, 1, len(ids)))
+    return found
+
+
+@pytest.fixture(scope="module")
+def long_shards(corpus):
+    flags = ["--vocab_size", 400, "--max_seq_length", 64, "--valid_fraction", 0.2]
+    run("prepare_data", "--input", corpus, "--output", corpus.parent / "long", *flags)
+    return corpus.parent / "long"
+
+
+def training(shards, output, **sizes):
+    return [*samples.pretraining(shards, output, **sizes), "--recipe", "fast"]
+
+
+@pytest.fixture(scope="module")
+def fast(long_shards):
+    run(*training(long_shards, long_shards.parent / "fast"))
+    return long_shards.parent / "fast"
+
+
+@pytest.mark.parametrize("shape, length", [(shape, 128) for shape in SHAPES] + [("tiny", 32), ("tiny", 2048)])
+def test_every_layer_of_both_networks_starts_on_a_neighbour(shape, length):
+    model, ids = new_model(shape, length), torch.randint(1000, (length,))
+    for network in (model.generator, model.discriminator):
+        for i, weights in enumerate(attention_of(network.encoder, ids, ids * 0)):
+            assert weights[:2][-1].diagonal(1 if i % 2 else -1).mean() > 0.6
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_first_layer_marks_the_words_that_the_other_segment_has(shape):
+    encoder, ids = new_model(shape, 128).discriminator.encoder, torch.randperm(1000)[:128]
+    ids[60:70], segments = ids[:10], (torch.arange(128) >= 20).long()
+    weights = attention_of(encoder, ids, segments)[0][0]
+    assert weights[60:70, :10].diagonal().mean() > 0.25 and weights[70:, :20].sum(1).mean() < 0.1
+
+
+@given(st.lists(st.integers(0, 90), min_size=1, max_size=12), st.integers(0, 2**16))
+def test_a_query_is_drawn_from_its_own_row_and_leaves_gaps_in_one_stretch(lengths, seed):
+    torch.manual_seed(seed)
+    places, lengths = torch.arange(max(5, *lengths)), torch.tensor(lengths)[:, None]
+    real = places < lengths
+    ids = (places + 10).where(places != lengths - 1, 3) * real
+    batch = pe.Batch(ids, ids % 2, real, ids, ids, real, torch.rand(len(ids), 2))
+    outputs = pe._with_queries(batch, ids)
+    for row, (shown, segments, passage, gaps) in enumerate(zip(*outputs, strict=True)):
+        alone = pe._with_queries(list(batch.split(1))[row], ids[row : row + 1])
+        assert torch.equal(alone[0][0], shown) and torch.equal(alone[3][0], gaps)
+        if not passage.any():
+            assert torch.equal(shown, ids[row]) and torch.equal(segments, ids[row] % 2) and not gaps.any()
+            continue
+        end = int(places[passage].min()) - 1
+        assert shown[0] == 10 and shown[end] == 3 and torch.equal(shown[end + 1 :], ids[row, end + 1 :])
+        assert torch.equal(segments.bool(), real[row] & (places > end))
+        copied = {word - 10 for i, word in enumerate(shown[1:end].tolist(), 1) if word not in (i + 10, 11)}
+        stretch = sorted([*copied, *places[gaps].tolist()])
+        assert stretch == list(range(stretch[0], stretch[0] + len(stretch))) and 8 <= len(stretch) < 28
+        assert end < stretch[0] and stretch[-1] < lengths[row] - 1
+
+
+def test_flags_override_its_defaults_and_the_papers_stay():
+    assert (settings("--model_name", "tiny").lr, settings().optimizer) == (6e-3, "muon")
+    assert [settings("--model_name", name).lr for name in ("small", "base", "large")] == [1.7e-3, 1e-3, 6e-4]
+    changed = settings("--optimizer", "adamw", "--wd", 0, "--mask_prob", 0.1, "--hidden_dropout_prob", 0.2)
+    assert (changed.lr, changed.wd, changed.mask_prob, changed.hidden_dropout_prob) == (5e-4, 0, 0.1, 0.2)
+    assert settings("--model_name", "tiny").num_train_steps * 32 * 128 <= 60e6
+
+
+def test_two_ranks_resume_to_the_same_bits_and_learn_what_one_does(long_shards, fast, tmp_path):
+    run(*training(long_shards, tmp_path / "whole"), "--batch_size", 3, ranks=2)
+    command = [*training(long_shards, tmp_path / "stopped"), "--batch_size", 3]
+    assert "stopped at step 3" in run(*command, ranks=2, prelude=samples.signal_at_step(3))
+    assert "recipe = fast" in refuse(*samples.pretraining(long_shards, tmp_path / "stopped"))
+    run(*command, ranks=2)
+    assert_same_weights(tmp_path / "whole", tmp_path / "stopped")
+    for one, two in zip(records(fast)[:3], records(tmp_path / "whole"), strict=False):
+        assert [two[name] for name in ("loss", "gap_loss")] == pytest.approx([one["loss"], one["gap_loss"]], rel=1e-3)
+    scores = json.loads(run(*training(long_shards, fast), "--do_eval").splitlines()[-1])
+    assert scores["gap_loss"] == pytest.approx(records(fast, "valid")[-1]["gap_loss"], rel=1e-4)
+
+
+def test_the_export_is_a_plain_electra_with_the_usual_dropout(fast, tmp_path):
+    run("extract_backbone", fast, "--output", tmp_path)
+    theirs, report = transformers.AutoModelForPreTraining.from_pretrained(tmp_path, output_loading_info=True)
+    saved, ids = m.load_model(str(fast)), torch.randint(400, (2, 30))
+    ours = m.Discriminator(saved.config).eval()
+    saved.load_into(ours)
+    torch.testing.assert_close(
+        ours(ids, ids % 2, ids >= 0), theirs(ids, token_type_ids=ids % 2).logits, atol=1e-4, rtol=0
+    )
+    assert not any(report.values()) and theirs.config.hidden_dropout_prob == 0.1
+    tables = theirs.electra.embeddings
+    assert not tables.word_embeddings.weight[:, :5].any() and not tables.position_embeddings.weight[:, 4:].any()
+
+
+def test_it_trains_a_masked_lm_short_rows_and_a_model_to_go_on_from(shards, long_shards, fast, tmp_path):
+    run(*training(long_shards, tmp_path / "mlm"), "--objective", "mlm")
+    assert "gap_head.bias" not in last_state(tmp_path / "mlm")["model"]
+    run(*training(shards, tmp_path / "short"), "--dtype", "bfloat16")
+    assert records(tmp_path / "short", "valid")[-1]["gap_loss"] is None
+    command = training(long_shards, tmp_path / "more", steps=1)
+    del command[command.index("--config_overrides") : command.index("--num_train_steps")]
+    run(*command, "--init_discriminator", fast, "--init_generator", fast)
+    assert records(tmp_path / "more", "valid")[0]["gen_loss"] == pytest.approx(records(fast, "valid")[-1]["gen_loss"])
+    assert "wider" in refuse(*training(shards, tmp_path / "thin"), "--config_overrides", "embedding_size=8")
