@@ -8,10 +8,11 @@
 #   GLUE     electra  bert  electra-15  replace-mlm  all-tokens-mlm  untied  embeddings-tied  all-tied
 #   GLUE     unigram-generator  electric
 #   SQuAD    google-small  google-base  google-large  small  base  large  scratch-small  scratch-base
+#   LM       wikitext-103  enwik8
 #
 # A SQuAD row needs the version. These variables say where things are, and can shrink a row:
 #   GLUE (glue)  SQUAD (squad)  CONLL2000 (conll2000)  CORPUS (openwebtext.tar.xz)  TOKENIZER  MODEL
-#   TASKS  SEEDS  PROCESSES (one per GPU)  PRETRAIN_FLAGS  FINETUNE_FLAGS
+#   WIKITEXT (wikitext-103)  ENWIK8 (enwik8)  TASKS  SEEDS  PROCESSES (one per GPU)  PRETRAIN_FLAGS  FINETUNE_FLAGS
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd) row=${1:?give a row; the top of $0 lists them} version=${2:-}
 read -ra pretrain_flags <<<"${PRETRAIN_FLAGS:-}"
@@ -78,6 +79,16 @@ google() {  # Google's rates, weight decay and threshold
 }
 gluonnlp() { weights "$row"; squad "$1" "$2" best_ "${start[@]}" --start_top_n 5 --end_top_n 5; }
 
+language_model() {  # ARRAY_OF_THREE_FILES VOCAB PRESET METRIC PUBLISHED FLAGS_OF_THE_TEST...
+  local -n texts=$1
+  local prepare=(python "$root/prepare_data.py" --stream) script=baselines/train_transformer_xl.py
+  "${prepare[@]}" --input "${texts[0]}" --valid_input "${texts[1]}" --output "stream-$row" --vocab "$2"
+  "${prepare[@]}" --input "${texts[1]}" --valid_input "${texts[2]}" --output "test-$row" --tokenizer "stream-$row"
+  launch "run-$row" $script --data "stream-$row" --model_name "$3" --eval_interval 4000 "${pretrain_flags[@]}"
+  launch "run-$row" $script --data "test-$row" --do_eval --same_length "${@:6}" | tail -n 1 >"test-$row/results.json"
+  lines+=(test "test-$row/results.json" "$4" "$5")
+}
+
 case $row in google-* | small | base | large | scratch-*) : "${version:?give 1.1 or 2.0}" ;; esac
 case $row in
   bert-base-cased)
@@ -112,6 +123,18 @@ case $row in
   scratch-base)
     pretrain run-base 512 pretrain_electra.py --model_name base
     squad 85.04/90.96 80.52/83.43 "" --backbone_path run-base ;;
+  wikitext-103)
+    splits=("${WIKITEXT:-wikitext-103}"/wiki.{train,valid,test}.tokens*)
+    language_model splits words wt103-base perplexity 24.03 --tgt_len 64 --eval_mem_len 640 --clamp_len 400 ;;
+  enwik8)  # its first nine tenths train, and the last two twentieths are held out
+    text=${ENWIK8:-enwik8} splits=(enwik8.{train,valid,test})
+    part=$(($(wc -c <"$text") / 20))
+    if [ ! -f enwik8.test ]; then
+      head -c $((18 * part)) "$text" >enwik8.train
+      head -c $((19 * part)) "$text" | tail -c $part >enwik8.valid
+      tail -c $part "$text" >enwik8.partial && mv enwik8.partial enwik8.test
+    fi
+    language_model splits bytes enwik8-base bits_per_token 1.06 --tgt_len 80 --eval_mem_len 2100 --clamp_len 820 ;;
   *) echo "error: unknown row $row; the top of $0 lists them" >&2; exit 1 ;;
 esac
 

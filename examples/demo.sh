@@ -12,10 +12,19 @@ show() { printf '\n$ %s\n' "$*"; "$@"; }
 show python prepare_data.py --input "$out/corpus.txt" --output "$out/shards" --vocab_size 2000 --max_seq_length 64 \
   --valid_fraction 0.05
 show "${launch[@]}" pretrain_electra.py --data "$out/shards" --output_dir "$out/run" --model_name tiny --gpus -1 \
-  --num_train_steps 250 --warmup_steps 125 --global_batch_size 16 --log_interval 50
+  --recipe fast --num_train_steps 800 --log_interval 100 --eval_interval 400
 show python extract_backbone.py "$out/run" --output "$out/backbone"
 show "${launch[@]}" finetune_squad.py --backbone_path "$out/backbone" --output_dir "$out/qa" --gpus -1 \
-  --train_file "$out/train.json" --dev_file "$out/dev.json" --epochs 2 --log_interval 50
+  --train_file "$out/train.json" --dev_file "$out/dev.json" --epochs 2 --qa_head linear
 
-printf '\nThis shows the chain, not the quality: a useful model needs gigabytes of text and days on a GPU.\n'
-printf 'The answers are in %s/qa/predictions.json and the scores in %s/qa/results.json.\n' "$out" "$out"
+python - "$out" <<'END'
+import json, sys, textwrap
+passages = json.load(open(f"{sys.argv[1]}/dev.json"))["data"][0]["paragraphs"]
+answers = json.load(open(f"{sys.argv[1]}/qa/predictions.json", encoding="utf-8"))
+print("\nThe first held-out questions. They are synthetic, and far easier than SQuAD's.")
+for passage in passages[:4]:
+    [asked] = passage["qas"]
+    print(f"\n{textwrap.fill(passage['context'], 100)}\n  {asked['question']}")
+    print(f"  The model: {answers[asked['id']]}    Expected: {asked['answers'][0]['text']}")
+END
+printf '\nAll answers are in %s/qa/predictions.json. docs/learning.md has a run on real text and questions.\n' "$out"

@@ -224,3 +224,35 @@ def test_float16_loss_scale_halves_grows_and_is_saved():
     resumed = model.Optimizer(layer, args, scale_loss=True)
     resumed.load_state_dict(optimizer.state_dict())
     assert resumed.loss_scale == 128 and resumed.good_steps == 2000
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=20))
+def test_a_packed_encoder_gives_the_padded_ones_states_and_gradients(lengths):
+    encoder = model._with_fixed_weights(model.Encoder, model.Config(2, 16, 2, 16, 8, 50))
+    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    ids, direction, results = torch.randint(50, real.shape), torch.randn(sum(lengths), 16), []
+    for encoder.packed in (False, True):
+        states = encoder(ids, ids % 2, real)[real]
+        results.append((states, torch.autograd.grad((states * direction).sum(), list(encoder.parameters()))))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+def test_an_edit_that_packing_would_change_switches_it_off(job_for, monkeypatch):
+    job, config = job_for(model.TrainingSettings(output_dir=None)), model.Config(1, 16, 2, 16, 16, 50)
+    job._pack(plain := model.Encoder(config))
+    forward = model.Layer.forward
+    monkeypatch.setattr(model.Layer, "forward", lambda layer, x, bias: forward(layer, x + x.roll(1, 1), bias))
+    job._pack(edited := model.Encoder(config))
+    assert not edited.packed and plain.packed
+
+
+def test_a_target_whose_probability_rounds_to_0_keeps_its_loss_and_gradient():
+    logits = F.pad(torch.tensor([[[0.0, 200.0]]]), (0, 126), value=-torch.inf).requires_grad_()
+    losses, samples, correct = model.loss_and_sample(logits, torch.tensor([[0]]), torch.tensor([[0.5]]))
+    losses.sum().backward()
+    assert (losses.item(), samples.item(), correct.item(), logits.grad[0, 0, :3].tolist()) == (
+        200,
+        1,
+        False,
+        [-1, 1, 0],
+    )

@@ -14,13 +14,15 @@ from harness import ROOT, Launch
 
 HEADER = (ROOT / "baselines/published.sh").read_text()
 ROWS = {
-    row: kind for kind, rows in re.findall(r"^#   (GLUE|SQuAD) {4,}(.*)", HEADER, re.MULTILINE) for row in rows.split()
+    row: kind
+    for kind, rows in re.findall(r"^#   (GLUE|SQuAD|LM) {4,}(.*)", HEADER, re.MULTILINE)
+    for row in rows.split()
 }
 # Hands each script to the tests' fork server, which spares it the imports.
 PYTHON = f"""#!/usr/bin/env bash
 [ "$1" != - ] || exec {sys.executable} "$@"
 printf '%s\\0' "$@" > request.partial && mv request.partial request
-read -r status < answer && exit "$status"
+read -r status < answer && cat output && exit "$status"
 """
 
 
@@ -29,7 +31,8 @@ def published(folder, script, *words, env):
     (folder / "python").chmod(0o755)
     os.mkfifo(folder / "answer")
     env = {name: str(x) for name, x in env.items()} | {"PATH": f"{folder}:{os.environ['PATH']}", "PROCESSES": "1"}
-    shell = subprocess.Popen([ROOT / script, *words], cwd=folder, env=env, stdout=subprocess.PIPE, text=True)
+    with open(folder / "stdout", "w") as stdout:
+        shell = subprocess.Popen([ROOT / script, *words], cwd=folder, env=env, stdout=stdout)
     output = ""
     while shell.poll() is None:
         time.sleep(0.01)
@@ -38,9 +41,11 @@ def published(folder, script, *words, env):
             (folder / "request").unlink()
             launch = Launch(script, flags, [{}], folder).wait()
             output += launch.output
+            (folder / "output").write_text(launch.output)
             (folder / "answer").write_text(f"{launch.codes[0]}\n")
     assert shell.returncode == 0, output
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in shell.stdout.read().splitlines()[2:]]
+    table = (folder / "stdout").read_text().rpartition("| Metric | Ours | Published |\n")[2]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[1:]]
 
 
 QUICK = [
@@ -51,6 +56,7 @@ QUICK = [
     "google-small",
     "base",
     "scratch-small",
+    "enwik8",
 ]  # a kind each
 
 
@@ -69,6 +75,15 @@ def test_a_row_ends_in_its_table(tmp_path, corpus, shards, pretrained, row):
     env["PRETRAIN_FLAGS"] = f"{steps} --model_name tiny --config_overrides {samples.SHAPE} --do_train"
     env |= {} if row == "owt-small" else {"TASKS": "rte"}
 
+    if ROWS[row] == "LM":
+        for split in ("train", "valid", "test"):
+            shutil.copy(corpus, tmp_path / f"wiki.{split}.tokens")
+        env = {"WIKITEXT": tmp_path, "ENWIK8": corpus, "PRETRAIN_FLAGS": f"{steps} --model_name tiny --dtype float32"}
+        [(_, metric, ours, theirs)] = published(tmp_path, "baselines/published.sh", row, env=env)
+        scores = json.loads((tmp_path / f"test-{row}/results.json").read_text())
+        assert ours == f"{scores[metric]:.2f}" and theirs == {"enwik8": "1.06", "wikitext-103": "24.03"}[row]
+        assert row != "enwik8" or scores["tokens"] == corpus.stat().st_size // 20
+        return
     if ROWS[row] == "SQuAD":
         exact, f1 = published(tmp_path, "examples/published.sh", row, version, env=env)
         assert f1[2] == f"{json.loads((tmp_path / f'qa-{row}-{version}/results.json').read_text())[f1[1]]:.2f}"
