@@ -1503,23 +1503,25 @@ def _repeatable(text: str) -> str:
     return json.dumps(parts)
 
 
-def parse_tokenizer(text: str | bytes, source: object) -> Tokenizer:
+def parse_tokenizer(text: str | bytes, source: object, for_rows: bool = True) -> Tokenizer:
     """The contents of a tokenizer.json, set to keep every token and to read a literal "[SEP]" as ordinary text."""
     try:
         tokenizer = Tokenizer.from_str(_repeatable(text if isinstance(text, str) else text.decode("utf-8-sig")))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{source} is not a tokenizer ({error}); give a tokenizer.json or a vocab.txt") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True
+    if not for_rows:  # which alone need tokens for the roles
+        return tokenizer
     tokens = special_tokens(tokenizer)
     for role in SpecialIds._fields:
         if role not in tokens:
             names = " or ".join(_SPECIAL_TOKENS[role])
             raise UserError(f"the tokenizer in {source} has no {role} token; add {names} to it, or use another")
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     tokenizer.add_special_tokens(list(tokens.values()))
     cls, sep = ((tokens[role], tokenizer.token_to_id(tokens[role])) for role in ("cls", "sep"))
     tokenizer.post_processor = processors.BertProcessing(sep, cls)  # for other tools: the scripts build rows themselves
-    tokenizer.encode_special_tokens = True
     # A Unigram or word-level model can still match "</s>" by itself, unless the literal is cut in two.
     probe = tokenizer.encode(" ".join(tokens.values()), add_special_tokens=False).ids
     if set(probe) & set(special_ids(tokenizer)):
@@ -1530,7 +1532,7 @@ def parse_tokenizer(text: str | bytes, source: object) -> Tokenizer:
 
 
 @users_files()
-def load_tokenizer(source: str, keep_case: bool = False) -> Tokenizer:
+def load_tokenizer(source: str, keep_case: bool = False, for_rows: bool = True) -> Tokenizer:
     """From a tokenizer.json, a vocab.txt, a folder with either, or a hub name. `keep_case` is for a vocab.txt."""
     path = _locate(source, _TOKENIZER_FILES)
     if path.is_dir():
@@ -1540,7 +1542,8 @@ def load_tokenizer(source: str, keep_case: bool = False) -> Tokenizer:
         path = files[0]
     settings = _json_beside(path, "tokenizer_config.json")
     is_json = path.suffix.lower() == ".json"
-    tokenizer = parse_tokenizer(read_text(path, 2**27) if is_json else _word_pieces(path, settings, keep_case), path)
+    text = read_text(path, 2**27) if is_json else _word_pieces(path, settings, keep_case)
+    tokenizer = parse_tokenizer(text, path, for_rows)
     ours = "nanoelectra" in _json_beside(path, "config.json") and "added_tokens_decoder" not in settings
     if (path.name == "tokenizer.json" and not ours) or not is_json:  # our exports have all of it in that one file
         _follow_settings(tokenizer, path, settings, keep_case and not is_json)
@@ -1770,7 +1773,7 @@ def configs_in(checkpoint: dict[str, Any], source: object) -> dict[str, Config]:
     """The shapes of a checkpoint's networks, once it is clear that this code computes what they did."""
     if any("model_type" in values for values in checkpoint["configs"].values()):  # a script's own network says so
         script = checkpoint["settings"]["script"]
-        raise UserError(f"{source} holds a network of {script}.py, not an ELECTRA; use it with that script")
+        raise UserError(f"{source} holds a network of {script}.py, not an ELECTRA; give a model folder instead")
     for part, probe in checkpoint.get("probes", {}).items():
         _require_same_network(probe, checkpoint["configs"][part], _weights_of(part, checkpoint["model"]), source)
     return {part: _config_from(values, source) for part, values in checkpoint["configs"].items()}
@@ -2532,8 +2535,8 @@ class Job(Generic[_Settings]):
         seed = int(np.random.SeedSequence([self.args.seed, step, self.rank]).generate_state(1, np.uint64)[0])
         (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
 
-    def compile(self, model: nn.Module, dynamic: bool = False) -> None:
-        """Compile in place, which keeps the state dict's keys: whole on a GPU, one reused layer per shape on a CPU."""
+    def compile(self, model: nn.Module, dynamic: bool = False, parts: Iterable[nn.Module] = ()) -> None:
+        """Compile in place, which keeps the state dict's keys: the `parts`, else all on a GPU and layers on a CPU."""
         cuda = self.device.type == "cuda"
         compiler = os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")
         if cuda and self._triton_is_broken:
@@ -2546,7 +2549,7 @@ class Job(Generic[_Settings]):
         torch._functorch.config.backward_pass_autocast = "off"  # as in eager mode, backward runs outside autocast
         # Cutting the graph lets the exchange overlap the backward pass, but symbolic shapes can fail at the cuts.
         torch._dynamo.config.optimize_ddp = cuda and self.world > 1 and not dynamic
-        for module in [model] if cuda else [m for m in model.modules() if isinstance(m, Layer)]:
+        for module in parts or ([model] if cuda else [m for m in model.modules() if isinstance(m, Layer)]):
             module.compile(dynamic=dynamic, options={"fallback_random": not cuda})  # on a CPU, eager's dropout masks
 
     def distribute(

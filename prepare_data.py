@@ -127,8 +127,11 @@ class Settings:
             raise UserError("give --input and --output, or --verify alone (--help lists the flags)")
         if self.vocab and (not self.stream or self.tokenizer or (self.vocab == "bytes" and self.vocab_size)):
             raise UserError(f"--vocab {self.vocab} makes a stream's vocabulary; give --stream, and no other vocabulary")
-        if self.stream and self.whole_words:
-            raise UserError("a stream is never masked, so it has no use for --whole_words; drop that")
+        idle = ["whole_words", "max_seq_length", "short_seq_prob"] * self.stream + ["encoding"] * (
+            self.vocab == "bytes"
+        )
+        if given := [name for name in idle if getattr(self, name) != getattr(Settings, name)]:
+            raise UserError(f"a stream of {self.vocab or 'tokens'} has no use for --{given[0]}; drop that")
         if "-" in self.input and not self.tokenizer and self.vocab != "bytes":
             raise UserError("a pipe can be read only once, and training a vocabulary takes a pass; give --tokenizer")
         if self.tokenizer and self.vocab_size:
@@ -175,7 +178,7 @@ codecs.register_error("nanoelectra", lambda error: (_UNDECODABLE, error.end))  #
 
 
 class _Unended(str):
-    """Text after which a stream adds no end of line: a piece of a long line, or raw bytes."""
+    """Text after which a stream adds no end of line: a piece of a long line, raw bytes, or a file's empty end."""
 
 
 @users_files()
@@ -235,7 +238,7 @@ class _Reader:
 
     def __init__(self, args: Settings, counts: Counter[str]) -> None:
         self.args, self.counts = args, counts
-        self.field = args.text_field or "text"
+        self.field, self.bytes = args.text_field or "text", getattr(args, "vocab", None) == "bytes"
 
     def unpack(self, source: Any, name: str, inner: str, depth: int) -> Iterator[str | None]:
         if depth > _MAX_NESTING:
@@ -254,6 +257,7 @@ class _Reader:
             if form is None and self.is_raw(stream, suffix):
                 raw = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="\n")
                 yield from map(_Unended, iter(lambda: raw.readline(_PIECE), ""))
+                yield _Unended()
             elif form is None:
                 with _decoded(stream, name, self.args.encoding) as text:
                     yield from self.text(text, name, suffix)
@@ -272,7 +276,7 @@ class _Reader:
 
     def is_raw(self, stream: Any, suffix: str) -> bool:
         """Bits per byte are of a plain file as it is: nothing is decoded or stripped."""
-        if getattr(self.args, "vocab", None) != "bytes" or self.args.text_field or suffix in (*_JSON, ".csv", ".tsv"):
+        if not self.bytes or self.args.text_field or suffix in (*_JSON, ".csv", ".tsv"):
             return False
         return not _JSON_START.match(stream.peek().decode("utf-8-sig", "ignore"))
 
@@ -335,7 +339,7 @@ class _Reader:
             stream = getattr(self.args, "stream", False)  # in which each None is a blank line, and has its token
             yield from itertools.repeat(None, stream * (place - 1))
             yield from _plain_lines((line for _, line in lines), name, wiki=first.lstrip().startswith("<doc "))
-            yield from itertools.repeat(None, not stream)
+            yield _Unended() if stream else None
 
     def record(self, record: Any, where: str) -> Iterator[str | None]:
         """A document, from a string or from an object that has one."""
@@ -349,8 +353,11 @@ class _Reader:
         text, broken = _SURROGATE.subn("\ufffd", text)
         if broken:
             say(f"note: {where} has {broken} halves of surrogate pairs, which are read as U+FFFD")
-        stream = io.StringIO(text, newline=None)
-        yield from filter(None, _pieces(iter(lambda: stream.readline(_PIECE), "")))
+        if self.bytes:
+            yield from (_Unended(text[i : i + _PIECE]) for i in range(0, len(text), _PIECE))
+        else:
+            stream = io.StringIO(text, newline=None)
+            yield from filter(None, _pieces(iter(lambda: stream.readline(_PIECE), "")))
         yield None
 
 
@@ -672,19 +679,23 @@ def tokenize(
 
 
 def _stream_lines(lines: Iterable[str | None], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[_Line | None]:
-    """Each line with the end-of-line token. A blank line has that too, and then ends its document."""
+    """Each line with the end-of-line token. Blank lines have that too, and belong to the document that they end."""
     end, unknown = _end_of_line(tokenizer), tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
+    begun = ended = False
     for chunk in _chunks(lines):
-        texts = [text or "" for text in chunk]
+        texts = ["" if text is None else text for text in chunk]
         if _is_bytes(tokenizer):
             encoded = [list(text.encode(errors="surrogateescape")) for text in texts]
         else:
             encoded = [x.ids for x in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         for text, ids in zip(texts, encoded, strict=True):
-            counts["unknown tokens"] += ids.count(unknown)
-            yield _Line(ids if isinstance(text, _Unended) else [*ids, end], [])
-            if text in ("", "\n"):
+            blank = not text.strip()
+            if ended and not blank:
                 yield None
+            begun, ended = begun or not blank, begun and blank
+            counts["unknown tokens"] += ids.count(unknown)
+            if ids := ids if isinstance(text, _Unended) else [*ids, end]:
+                yield _Line(ids, [])
 
 
 def _is_bytes(tokenizer: Tokenizer) -> bool:
@@ -693,9 +704,11 @@ def _is_bytes(tokenizer: Tokenizer) -> bool:
 
 def _end_of_line(tokenizer: Tokenizer) -> int:
     """A vocabulary that has none gains it."""
-    if not _is_bytes(tokenizer) and tokenizer.token_to_id("<eos>") is None:
-        tokenizer.add_special_tokens(["<eos>"])
-    return ord("\n") if _is_bytes(tokenizer) else tokenizer.token_to_id("<eos>")
+    if _is_bytes(tokenizer):
+        return ord("\n")
+    tokenizer.encode_special_tokens = True
+    tokenizer.add_special_tokens(["<eos>"])
+    return tokenizer.token_to_id("<eos>")
 
 
 def _chunks(lines: Iterable[str | None]) -> Iterator[list[str | None]]:
@@ -870,7 +883,7 @@ def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenize
                 counts[f"{split} documents"] += 1
             if split:
                 counts[f"{split} tokens"] += len(line.ids) if line else 0
-                if stream and line and line.ids:
+                if stream and line:
                     writers[split].add(line)
                 for row in [] if stream else builders[split].add(line):
                     writers[split].add(row)
@@ -1018,19 +1031,6 @@ def _settings(args: Settings, files: dict[str, list[Path]], tokenizer: Tokenizer
     return settings
 
 
-@users_files()
-def _given_tokenizer(source: str, args: Settings) -> Tokenizer:
-    """A stream's own is taken as it is: words and bytes have no [MASK]."""
-    folder = Path(source.removesuffix("tokenizer.json"))
-    if args.stream and (folder / "manifest.json").exists() and "end_of_line" in read_json(folder / "manifest.json"):
-        if _sha256(folder / "tokenizer.json") != read_json(folder / "manifest.json").get("tokenizer_sha256"):
-            raise UserError(f"{folder / 'tokenizer.json'} is not the tokenizer that made that stream; put that back")
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.encode_special_tokens = True
-        return tokenizer
-    return load_tokenizer(source, args.no_lower_case)
-
-
 def _new_tokenizer(files: list[Path], args: Settings) -> Tokenizer:
     if args.vocab == "words":
         return _word_vocabulary(read_lines(files, args, "counting"), args.vocab_size or MAX_VOCAB)
@@ -1064,7 +1064,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.num_process:
         os.environ["RAYON_NUM_THREADS"] = str(args.num_process)
     files = _input_files(args)
-    tokenizer = _given_tokenizer(args.tokenizer, args) if args.tokenizer else None
+    tokenizer = load_tokenizer(args.tokenizer, args.no_lower_case, not args.stream) if args.tokenizer else None
     if tokenizer and _is_bytes(tokenizer):
         args = replace(args, tokenizer=None, vocab="bytes")
     settings = _settings(args, files, tokenizer)

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ from model import (
     Generator,
     Job,
     Optimizer,
+    Preset,
     Run,
     SavedModel,
     SpecialIds,
@@ -124,6 +125,9 @@ class Settings(TrainingSettings):
             raise UserError("--objective mlm trains one network; give only one of the two --init flags")
 
 
+_AnySettings = TypeVar("_AnySettings", bound=Settings)
+
+
 def with_preset(given: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, and the preset's values for the others."""
     name = given.get("model_name", "small").removeprefix("google_electra_")
@@ -133,7 +137,7 @@ def with_preset(given: dict[str, Any]) -> dict[str, Any]:
     }
     defaults["lr"] = preset.muon_lr if given.get("optimizer") == "muon" else preset.lr
     if given.get("recipe") == "fast":
-        defaults |= _fast_defaults(name, given.get("optimizer", "muon"))
+        defaults |= _fast_defaults(preset, given)
     defaults |= {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
     return defaults | given | {"model_name": name}
 
@@ -404,7 +408,10 @@ class Electra(nn.Module):
         shared = self.discriminator.encoder.embeddings if self.discriminator else None
         self.generator: Any = Generator(configs["generator"], shared)
         self.metrics: dict[str, Tensor] = {}  # of the last pass; whatever is put here is logged
-        self.gap_head = linear(self.config.hidden_size, 1) if _is_fast(args) and self.discriminator else None
+        self.gap_head: Any = None
+        if _is_fast(args) and self.discriminator:
+            self.gap_head = linear(self.config.hidden_size, 1)
+            nn.init.constant_(self.gap_head.bias, -2)  # about one token in nine is a gap
         if _has_head_start(args):
             _hold_layout(self)
 
@@ -562,14 +569,17 @@ def _load_starts(args: Settings, corpus: Corpus) -> dict[str, SavedModel]:
 
 _WORD_RATE = 6.0  # times that of Adam's other weights, since word vectors start ten times larger
 _QUERY = 19  # its most tokens, with [CLS]
+_SHORTEST = 48  # only a longer row has room for a query and its stretch
 
 
-def _fast_defaults(name: str, optimizer: str) -> dict[str, Any]:
-    preset = PRESETS[name]
-    defaults: dict[str, Any] = {"optimizer": optimizer, "adam_betas": (0.9, 0.98), "wd": 0.1}
-    defaults |= {"hidden_dropout_prob": 0.0, "attention_dropout_prob": 0.0, "disc_weight": 20.0}
+def _fast_defaults(preset: Preset, given: dict[str, Any]) -> dict[str, Any]:
+    config = replace(preset.config, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    config, optimizer = with_overrides(config, given.get("config_overrides")), given.get("optimizer", "muon")
+    defaults = {"optimizer": optimizer, "adam_betas": (0.9, 0.98), "wd": 0.1, "disc_weight": 20.0}
+    defaults["hidden_dropout_prob"] = config.hidden_dropout_prob
+    defaults["attention_dropout_prob"] = config.attention_probs_dropout_prob
     defaults |= {"mask_prob": max(0.2, preset.mask_prob), "warmup_steps": preset.warmup_steps // 5}
-    defaults["num_train_steps"] = 8000 if name == "tiny" else preset.num_train_steps // 10
+    defaults["num_train_steps"] = 8000 if preset is PRESETS["tiny"] else preset.num_train_steps // 10
     if optimizer == "muon":  # an update's effect on the output grows as the root of width and of depth
         defaults["lr"] = round(6e-3 * math.sqrt(256 / (preset.config.hidden_size * preset.config.num_hidden_layers)), 4)
     return defaults
@@ -617,7 +627,6 @@ def _give_head_start(model: Electra, corpus: Corpus) -> None:
     if model.gap_head is not None:
         _aim_at_neighbours(model.discriminator.encoder, frequencies)
         _aim_at_copies(model.discriminator.encoder, frequencies)
-        model.gap_head.bias.fill_(-2)
 
 
 def _heads(encoder: Encoder, layer: int) -> Tensor:
@@ -671,7 +680,7 @@ def _with_queries(batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor, Tens
     chance, of_end, of_size, of_first, of_source, of_use = noise.split([1, 1, 1, 1, _QUERY, _QUERY], 1)
 
     places, lengths = torch.arange(corrupted.shape[1], device=corrupted.device), batch.real.sum(1, keepdim=True)
-    asked, end, size = (chance < 0.5) & (lengths > 48), (7 + 12 * of_end).long(), (8 + 20 * of_size).long()
+    asked, end, size = (chance < 0.5) & (lengths > _SHORTEST), (7 + 12 * of_end).long(), (8 + 20 * of_size).long()
     first = end + 1 + (of_first * (lengths - end - size - 2)).long()
     head, sep = places[:_QUERY], batch.ids.gather(1, (lengths - 1).clamp(min=0))
     sources = (first + (of_source * size).long()).where(of_use < 0.5, torch.arange(_QUERY, device=places.device))
@@ -903,6 +912,8 @@ def _announce(model: Electra, corpus: Corpus, global_batch: int, args: Settings)
     for folder, rows, weight in zip(corpus.valid_parts, corpus.train.sizes, weights, strict=False):
         share = weight / sum(weights)
         say(f"{folder}: {rows:,} rows, {share:.1%} of those drawn, {share * last * global_batch / rows:.3g} epochs")
+    if getattr(model, "gap_head", None) is not None and corpus.length <= _SHORTEST:
+        say(f"note: rows of up to {_SHORTEST} tokens get no query, so this run will make a poorer reader")
     if corpus.repeated:
         say("warning: --data names a folder twice; to draw more of its rows, name it once and give --data_weights")
     if args.warmup_steps >= last:
@@ -910,6 +921,12 @@ def _announce(model: Electra, corpus: Corpus, global_batch: int, args: Settings)
 
 
 # ---- The command -----------------------------------------------------------------------------------------------------
+
+
+def with_recipe_of(state: dict[str, Any], args: _AnySettings) -> _AnySettings:
+    """The settings under which a checkpoint was trained, for scoring it on any --data."""
+    saved = {"recipe": "paper"} | state["settings"]
+    return replace(args, **{name: saved[name] for name in recipe_of(args).keys() & saved.keys() - {"data_weights"}})
 
 
 def _saved_model(file: Path, state: dict[str, Any], args: Settings, kind: _Kind) -> tuple[Settings, Corpus, Electra]:
@@ -922,7 +939,7 @@ def _saved_model(file: Path, state: dict[str, Any], args: Settings, kind: _Kind)
     ):  # another script's flags may choose its `kind`
         if name in recipe_of(args) and saved.get(name) != recipe_of(args)[name]:
             raise UserError(f"{args.output_dir} holds a run with {name} = {saved.get(name)}; repeat that")
-    args = replace(args, **{name: saved[name] for name in recipe_of(args) if name in saved})
+    args = with_recipe_of(state, args)
     corpus, model = Corpus(args), kind(configs_in(state, file), args)
     if parse_tokenizer(state["tokenizer"], file).get_vocab() != corpus.tokenizer.get_vocab():
         raise UserError(f"{file} has another vocabulary than the shards; give the --data that it was trained on")

@@ -24,6 +24,7 @@ import pretrain_electra  # noqa: E402
 from model import UserError, flag, say  # noqa: E402
 from pretrain_electra import Batch, Corpus  # noqa: E402
 
+_SCRIPT = "pretrain_bigbird"
 _ACTIVATIONS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}  # as F.gelu's approximations
 _HEAD_LOGITS = 2**22  # the most that the head holds at once, on a CPU
 
@@ -74,6 +75,7 @@ class Settings(pretrain_electra.Settings):
     block_size: int | None = flag(None, "tokens in a block (default: a BigBird's own, else 64)", m.COUNT)
     num_random_blocks: int | None = flag(None, "seen by each block (default: likewise, else 3)", m.COUNT)
     mask_prob: float = 0.15
+    optimizer: Literal["adamw", "muon"] = flag("adamw", "muon doubles the default --lr")
 
     # What only ELECTRA varies is no flag here.
     recipe: ClassVar[Any] = "paper"  # type: ignore[misc]
@@ -290,8 +292,8 @@ def save(folder: Path, state: dict[str, Any], source: Path) -> None:
     m.save_model(folder, m.SavedModel(config, {}, tokenizer, state["info"] | {"transformers": entries}, others=weights))
 
 
-def build(args: Settings, corpus: Corpus) -> MaskedLm:
-    """New weights, or those of --init. Past the positions that it trained, theirs repeat, as in Longformer."""
+def build(args: Settings, corpus: Corpus) -> tuple[MaskedLm, int]:
+    """New weights, or those of --init, whose trained positions repeat as in Longformer; and the longest rows known."""
     saved = load(args.init) if args.init else None
     if saved and args.config_overrides:
         raise UserError(f"the shape comes from {saved.source}; drop --config_overrides")
@@ -299,6 +301,8 @@ def build(args: Settings, corpus: Corpus) -> MaskedLm:
         raise UserError(
             f"{saved.source} has another vocabulary; make the shards with: prepare_data.py --tokenizer {args.init}"
         )
+    if "embedding_size" in (args.config_overrides or ""):
+        raise UserError("BigBird's embeddings are as wide as its hidden_size; drop embedding_size")
     preset = replace(PRESETS[args.model_name][0], vocab_size=m.vocab_size(corpus.tokenizer))
     config: Any = m.with_dropout(saved.config if saved else m.with_overrides(preset, args.config_overrides), args)
     config = replace(config, **{name: x for name in ("block_size", "num_random_blocks") if (x := getattr(args, name))})
@@ -310,7 +314,7 @@ def build(args: Settings, corpus: Corpus) -> MaskedLm:
         least = config.first_blocks * config.block_size + 1
         say(f"note: attention is full; it is sparse under attention_type block_sparse, on rows of {least:,} or more")
     torch.manual_seed(args.seed)
-    model = MaskedLm(config)
+    model, trained = MaskedLm(config), 0
     if saved:
         name = "encoder.embeddings.position.weight"
         table = saved.weights[name]
@@ -319,14 +323,14 @@ def build(args: Settings, corpus: Corpus) -> MaskedLm:
             table = table[:trained]
         saved = replace(saved, weights=saved.weights | {name: table[torch.arange(positions) % len(table)]})
         say(f"from {saved.source}; new weights: {', '.join(saved.load_into(model.generator)) or 'none'}")
-    return model
+    return model, max(trained, corpus.length)
 
 
 # ---- The command -----------------------------------------------------------------------------------------------------
 
 
 def _restored(state: dict[str, Any], corpus: Corpus, source: Path) -> MaskedLm:
-    if state["settings"]["script"] != "pretrain_bigbird":
+    if state["settings"]["script"] != _SCRIPT:
         raise UserError(f"{source} is another script's run; use it with the script that trained it")
     model = MaskedLm(Config(**state["configs"]["generator"]))
     other_words = m.parse_tokenizer(state["tokenizer"], source).get_vocab() != corpus.tokenizer.get_vocab()
@@ -340,30 +344,35 @@ def _restored(state: dict[str, Any], corpus: Corpus, source: Path) -> MaskedLm:
 def main(argv: list[str] | None = None) -> None:
     given = m.read_flags(Settings, __doc__, argv)
     _, tokens, defaults = PRESETS[given.get("model_name", Settings.model_name)]
-    modes: dict[str, Any] = {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
-    args = Settings(**defaults | modes | given)
-    corpus, job, folder = Corpus(args), m.Job(args), args.output_dir
+    defaults = defaults | {"lr": defaults["lr"] * (2 if given.get("optimizer") == "muon" else 1)}
+    defaults |= {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
+    args = Settings(**defaults | given)
+    folder, state = args.output_dir, {}
+    if not args.do_train and (file := m.newest_checkpoint(folder)):
+        state = m.read_checkpoint(file, verify=False)
+        args = pretrain_electra.with_recipe_of(state, args) if state["settings"]["script"] == _SCRIPT else args
+    corpus, job = Corpus(args), m.Job(args)
     pretrain_electra.check_held_out(corpus, args)
     rows = max(job.world, tokens // corpus.length)
     if not args.do_train:
-        state = m.read_checkpoint(file, verify=False) if (file := m.newest_checkpoint(folder)) else {}
         if not state and not args.init:
             raise UserError(f"{folder} holds no checkpoint to evaluate; train first, or name a model with --init")
-        model = _restored(state, corpus, folder) if state else build(args, corpus)
+        model = _restored(state, corpus, folder) if state else build(args, corpus)[0]
         return pretrain_electra.print_evaluation(model, corpus, job, state, rows)
 
-    new = (
-        None if m.list_checkpoints(folder) else build(args, corpus)
-    )  # before the folder, so that a mistake leaves none
-    run = m.Run.open(job, "pretrain_bigbird", corpus.train.fingerprint, rows, cpu_bfloat16=True)
+    new, length = (None, 0) if m.list_checkpoints(folder) else build(args, corpus)  # first, so a mistake leaves nothing
+    run = m.Run.open(job, _SCRIPT, corpus.train.fingerprint, rows, cpu_bfloat16=True)
     if not run.finished:
         model = new or _restored(run.state, corpus, folder)
-        info = {"trained_length": corpus.length, "base_model": args.init, "data": {"training rows": corpus.train.rows}}
-        contents = m.checkpoint_contents(model.configs, corpus.tokenizer, info)
+        info = {"trained_length": length, "base_model": args.init, "data": {"training rows": corpus.train.rows}}
+        contents = m.checkpoint_contents(model.configs, corpus.tokenizer, run.state.get("info", info))
+        if not (args.batch_size or args.num_accumulated):  # the gathered keys and scores double what a layer holds
+            most = job.micro_batch(run.settings["global_batch_size"], model.config, 2 * corpus.length)
+            job = job.with_settings(replace(args, batch_size=most))
         pretrain_electra.train(model.to(job.device), corpus, job, run, contents)
-    if job.rank == 0 and (folder / "FINISHED").exists():
-        save(folder / "model", m.read_checkpoint(m.list_checkpoints(folder)[-1]), folder)
-        say(f"the model is in {folder / 'model'}")
+    if job.rank == 0 and run.saved_step:  # finished or stopped
+        save(folder / "model", m.read_checkpoint(folder / f"checkpoint-{run.saved_step:07d}.pt"), folder)
+        say(f"the model of step {run.saved_step} is in {folder / 'model'}")
 
 
 if __name__ == "__main__":

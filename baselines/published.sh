@@ -85,7 +85,8 @@ language_model() {  # ARRAY_OF_THREE_FILES VOCAB PRESET METRIC PUBLISHED FLAGS_O
   "${prepare[@]}" --input "${texts[0]}" --valid_input "${texts[1]}" --output "stream-$row" --vocab "$2"
   "${prepare[@]}" --input "${texts[1]}" --valid_input "${texts[2]}" --output "test-$row" --tokenizer "stream-$row"
   launch "run-$row" $script --data "stream-$row" --model_name "$3" --eval_interval 4000 "${pretrain_flags[@]}"
-  launch "run-$row" $script --data "test-$row" --do_eval --same_length "${@:6}" | tail -n 1 >"test-$row/results.json"
+  launch "run-$row" $script --data "test-$row" "${pretrain_flags[@]}" --do_eval --same_length "${@:6}" |
+    grep '^{"step"' >"test-$row/results.json"
   lines+=(test "test-$row/results.json" "$4" "$5")
 }
 
@@ -124,7 +125,9 @@ case $row in
     pretrain run-base 512 pretrain_electra.py --model_name base
     squad 85.04/90.96 80.52/83.43 "" --backbone_path run-base ;;
   wikitext-103)
-    splits=("${WIKITEXT:-wikitext-103}"/wiki.{train,valid,test}.tokens*)
+    for split in train valid test; do
+      copies=("${WIKITEXT:-wikitext-103}"/wiki.$split.tokens*) && splits+=("${copies[0]}")
+    done
     language_model splits words wt103-base perplexity 24.03 --tgt_len 64 --eval_mem_len 640 --clamp_len 400 ;;
   enwik8)  # its first nine tenths train, and the last two twentieths are held out
     text=${ENWIK8:-enwik8} splits=(enwik8.{train,valid,test})

@@ -41,11 +41,14 @@ class Config(m.Config):
     model_type: str = "transformer-xl"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        shared = {name: getattr(self, name) for name in m.Config.__dataclass_fields__}
+        m.Config(**shared | {"num_attention_heads": 1})  # its checks, though here heads need not divide the width
         if not all(isinstance(b, int) and a < b for a, b in itertools.pairwise((0, *self.cutoffs))):
             raise UserError(f"cutoffs is {self.cutoffs}; give rising whole numbers, as cutoffs=[2000,10000]")
-        if not 0 < self.head_size <= 4096 or self.hidden_size % 2:
-            raise UserError("head_size must be from 1 to 4,096, and hidden_size even; change --config_overrides")
+        if not all(0 < n <= 1024 for n in (self.head_size, self.num_attention_heads)) or self.hidden_size % 2:
+            raise UserError(
+                "heads and head_size go from 1 to 1,024, and hidden_size is even; change --config_overrides"
+            )
         if self.div_val < 1 or self.div_val ** len(self.cutoffs) > self.embedding_size:
             raise UserError(f"div_val {self.div_val} leaves a cluster's table without width; choose a smaller, from 1")
 
@@ -95,6 +98,8 @@ class Settings(m.TrainingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.kernels == "triton":
+            raise UserError("Transformer-XL has no Triton kernels; drop --kernels")
         if self.same_length and (self.mem_len if self.eval_mem_len is None else self.eval_mem_len) == 0:
             raise UserError("with --same_length and no memory a token would see nothing; raise --eval_mem_len")
 
@@ -322,8 +327,8 @@ def train(model: TransformerXL, corpus: Corpus, job: m.Job[Settings], run: m.Run
     parameters, epochs = sum(p.numel() for p in model.parameters()), last / len(segments)
     say(f"{parameters:,} parameters; {last:,} steps of {strips} x {args.tgt_len} tokens, {epochs:.3g} epochs")
     say(f"{job.describe()}, {micro} strips a pass")
-    for layer in model.layers if args.compile else []:
-        job.compile(layer, dynamic=True)
+    if args.compile:
+        job.compile(model, dynamic=True, parts=model.layers)
     rehearsal = torch.zeros(1, 2, dtype=torch.long, device=job.device), model.no_memory(1), 0
     network = job.parallel(model, lambda ddp: ddp(*rehearsal)[0].sum())
     memory = run.state.get("memory", model.no_memory(strips))[mine.start : mine.stop].to(job.device, copy=True)

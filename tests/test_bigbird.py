@@ -104,7 +104,7 @@ def test_two_killed_ranks_resume_to_the_same_bits_and_transformers_loads_the_mod
     launch.kill()
     assert "resuming from step 2" in run(*command, ranks=2)
     assert_same_weights(tmp_path / "whole", tmp_path / "run")
-    scores = json.loads(run(*command, "--do_eval").splitlines()[-1])
+    scores = json.loads(run(*command[:5], "--do_eval").splitlines()[-1])
     assert scores["gen_loss"] == pytest.approx(records(tmp_path / "whole", "valid")[-1]["gen_loss"], abs=1e-4)
 
     shutil.rmtree(tmp_path / "run/model")  # as after a kill between the last step and the export
@@ -127,6 +127,16 @@ def test_a_model_to_start_from_keeps_its_outputs_and_repeats_its_positions(tmp_p
     torch.testing.assert_close(ours(*rows), logits_of(theirs.eval(), *rows), rtol=0, atol=1e-4)
     table = ours.encoder.embeddings.position.weight
     assert len(table) == 33 and torch.equal(table[20:], table[:13])
+
+
+def test_a_stopped_run_has_a_model_and_a_later_stage_remembers_its_longest_rows(tmp_path, shards):
+    run(*training(shards, tmp_path / "first"), prelude=samples.signal_at_step(2))
+    config = json.loads((file := tmp_path / "first/model/config.json").read_text())
+    assert (config["nanoelectra"]["steps"], config["nanoelectra"]["trained_length"]) == (2, 32)
+    config["nanoelectra"]["trained_length"] = 400
+    file.write_text(json.dumps(config))
+    run(*training(shards, tmp_path / "second", "--init", tmp_path / "first"))
+    assert last_state(tmp_path / "second")["info"]["trained_length"] == 400
 
 
 @pytest.mark.parametrize("flags", [["--dtype", "float16"], ["--dtype", "bfloat16"], ["--block_size", 64]])

@@ -104,6 +104,8 @@ def test_flags_override_its_defaults_and_the_papers_stay():
     assert [settings("--model_name", name).lr for name in ("small", "base", "large")] == [1.7e-3, 1e-3, 6e-4]
     changed = settings("--optimizer", "adamw", "--wd", 0, "--mask_prob", 0.1, "--hidden_dropout_prob", 0.2)
     assert (changed.lr, changed.wd, changed.mask_prob, changed.hidden_dropout_prob) == (5e-4, 0, 0.1, 0.2)
+    assert settings("--config_overrides", "hidden_dropout_prob=0.3").hidden_dropout_prob == 0.3
+    assert pe.with_recipe_of({"settings": {}}, settings()).recipe == "paper"  # a checkpoint from before the flag
     assert settings("--model_name", "tiny").num_train_steps * 32 * 128 <= 60e6
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import samples
 from harness import refuse, run
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 TEXT = " \n = The title = \n \n the <unk> cat , the Cat \n\n\nthe end"
 
@@ -45,8 +45,8 @@ def test_bytes_are_the_files_own(tmp_path):
     content = b"<page>\r\n  a\n\n" + random.Random(0).randbytes(50_000) + b"x" * 40_000 + "é".encode()[:1]
     assert bytes(prepared(tmp_path / "a", gzip.compress(content), "--vocab", "bytes")[0]) == content
     assert bytes(prepared(tmp_path / "b", content, "--tokenizer", tmp_path / "a/out")[0]) == content
-    records = json.dumps({"text": "é\nb"}) + "\n"
-    assert bytes(prepared(tmp_path / "c", records * 2, "--vocab", "bytes")[0]) == "é\nb\n\n".encode() * 2
+    records = json.dumps({"text": "é\n\n  b"}) + "\n"
+    assert bytes(prepared(tmp_path / "c", records * 2, "--vocab", "bytes")[0]) == "é\n\n  b\n".encode() * 2
 
 
 def test_any_tokenizer_gains_an_end_of_line_and_serves_again(tmp_path, shards):
@@ -56,6 +56,21 @@ def test_any_tokenizer_gains_an_end_of_line_and_serves_again(tmp_path, shards):
     assert prepared(tmp_path / "a", "\n".join(lines), "--tokenizer", shards)[0] == expected
     assert prepared(tmp_path / "b", "\n".join(lines), "--tokenizer", tmp_path / "a/out/tokenizer.json")[0] == expected
     assert "match their manifest" in run("prepare_data", "--verify", tmp_path / "b/out")
+
+
+def test_a_tokenizer_needs_no_roles(tmp_path):
+    Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")])).save(str(tmp_path / "plain.json"))
+    assert prepared(tmp_path, "abba\nb", "--tokenizer", tmp_path / "plain.json")[0] == [2, 1, 0, 3, 1, 3]
+
+
+@pytest.mark.parametrize("vocab", ["words", "bytes"])
+@pytest.mark.parametrize("files", [["a b\r\n"] * 30, ["\r\n" + "a b\r\n\r\n\r\n" * 30]])
+def test_files_and_blank_lines_end_the_documents_that_are_held_out(tmp_path, vocab, files):
+    for i, text in enumerate(files):
+        (tmp_path / f"{i}.txt").write_bytes(text.encode())
+    run("prepare_data", "--input", tmp_path / "*.txt", "--output", tmp_path / "out", "--stream", "--vocab", vocab)
+    counts = samples.manifest(tmp_path / "out")["counts"]
+    assert (counts["train documents"], counts["valid documents"]) == (29, 1) and counts["valid tokens"] >= 3
 
 
 def test_flags_that_contradict_a_stream_are_refused(tmp_path, corpus):
