@@ -22,7 +22,7 @@ MISTAKES = {
     "prepare_data --input {corpus} --output out --tokenizer {shards} --vocab_size 99": "only one",
     "prepare_data --input {corpus} --output out --valid_fraction 1": "--valid_fraction: '1' is not a number in [0, 1)",
     "prepare_data --input {corpus} --output out --encoding klingon": "--encoding klingon is unknown",
-    "prepare_data --input {corpus} --output out --vocab 99": "unrecognized arguments: --vocab",
+    "prepare_data --input {corpus} --output out --vocab_s 99": "unrecognized arguments: --vocab_s",
     "prepare_data --input {corpus} --output {corpus}": "corpus.txt",
     "prepare_data --input {corpus} --output {shards}": "--overwrite",
     f"{PRETRAIN} --data absent": "absent does not exist",
