@@ -68,7 +68,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "tiny": Preset(Config(2, 128, 2, 512, 128, cutoffs=(2000, 10_000), div_val=2), 64, 32, 5000, 3e-3, 100),
+    "tiny": Preset(Config(2, 128, 2, 512, 128, cutoffs=(1000, 4000, 10_000, 20_000)), 64, 32, 3000, 2e-3, 300),
     "wt103-base": Preset(
         Config(16, 410, 10, 2100, 410, head_size=41, cutoffs=(20_000, 40_000, 200_000)), 150, 60, 200_000
     ),
