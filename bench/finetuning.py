@@ -1,7 +1,7 @@
 """Scores and times the GLUE and tagging scripts beside a plain loop on transformers with the same settings.
 
     python bench/finetuning.py scores GLUE CONLL2000    medians over three seeds, with their range
-    python bench/finetuning.py speed GLUE CONLL2000     the steps alone, in turns of 60, without loading or scoring
+    python bench/finetuning.py speed GLUE CONLL2000     the steps alone, in turns of 40 after 20 to warm up
 
 For its scores, the peer pads each batch to its longest row. SST-2 and CoNLL-2000 get one epoch, the rest two.
 """
@@ -26,7 +26,7 @@ sys.path[1:1] = [str(ROOT), str(ROOT / "baselines")]
 import finetune_glue  # noqa: E402
 import finetune_tagging  # noqa: E402
 
-MODEL, LR, BATCH, TURN = "google/bert_uncased_L-2_H-128_A-2", 3e-4, 32, 60
+MODEL, LR, BATCH, WARM, TURN = "google/bert_uncased_L-2_H-128_A-2", 3e-4, 32, 20, 40
 EPOCHS = {"sst-2": 1, "mrpc": 2, "sts-b": 2, "rte": 2, "conll2000": 1}
 METRICS = {"sst-2": "accuracy", "mrpc": "f1", "sts-b": "spearman", "rte": "accuracy", "conll2000": "f1"}
 
@@ -37,8 +37,8 @@ def _files(task: str, args: argparse.Namespace) -> list[Path]:
     return [next(args.glue.glob(f"{finetune_glue.TASKS[task].folder}/{name}.tsv*")) for name in ("train", "dev")]
 
 
-def ours(task: str, args: argparse.Namespace, seed: int, *more: Any) -> dict[str, float]:
-    """The last record of the run's log."""
+def ours(task: str, args: argparse.Namespace, seed: int, *more: Any) -> list[dict[str, float]]:
+    """The records of the run's log."""
     flags: list[Any] = ["finetune_glue.py", "--task", task, "--data_dir", args.glue, "--recipe", "transformers"]
     if task == "conll2000":
         train, dev = _files(task, args)
@@ -70,7 +70,7 @@ def ours(task: str, args: argparse.Namespace, seed: int, *more: Any) -> dict[str
         subprocess.run(
             [sys.executable, *map(str, flags)], cwd=ROOT / "baselines", check=True, stdout=subprocess.DEVNULL
         )
-        return json.loads(Path(out, "metrics.jsonl").read_text().splitlines()[-1])
+        return list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
 
 
 class Peer:
@@ -121,17 +121,18 @@ class Peer:
             MODEL, num_labels=len(self.labels) or 1
         )
         batches = [batch for _ in range(EPOCHS[self.task]) for batch in self._batches(way == "grouped")]
-        batches = batches if way == "longest" else batches[:TURN]
+        batches = batches if way == "longest" else batches[: WARM + TURN]
         optimizer = torch.optim.AdamW(network.train().parameters(), LR, weight_decay=0, fused=True)
         schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, len(batches))
-        began = time.perf_counter()
-        for batch in batches:
+        for step, batch in enumerate(batches):
+            if step == WARM:
+                began = time.perf_counter()
             network(**self._collate(batch, 128 if way == "padded" else 0)).loss.backward()
             torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-        return network.eval(), (time.perf_counter() - began) / len(batches)
+        return network.eval(), (time.perf_counter() - began) / (len(batches) - WARM)
 
     @torch.no_grad()
     def score(self, network: Any) -> float:
@@ -151,13 +152,14 @@ def _spread(scores: Any) -> str:
 def scores(task: str, args: argparse.Namespace) -> list[str]:
     peer = Peer(task, args)
     theirs = [peer.score(peer.fit(seed)[0]) for seed in range(3)]
-    return [METRICS[task], _spread([ours(task, args, seed)[METRICS[task]] for seed in range(3)]), _spread(theirs)]
+    return [METRICS[task], _spread([ours(task, args, seed)[-1][METRICS[task]] for seed in range(3)]), _spread(theirs)]
 
 
 def speed(task: str, args: argparse.Namespace) -> list[str]:
     peer, turns = Peer(task, args), []
     for seed in range(2):
-        seconds = ours(task, args, seed, "--num_train_steps", TURN, "--do_train")["elapsed"] / TURN
+        log = ours(task, args, seed, "--num_train_steps", WARM + TURN, "--do_train", "--log_interval", WARM)
+        seconds = (log[-1]["elapsed"] - log[1]["elapsed"]) / TURN
         turns.append([seconds, peer.fit(seed, "padded")[1], peer.fit(seed, "grouped")[1]])
     seconds, *theirs = np.mean(turns, 0)
     return [f"{1000 * seconds:.0f}", *(f"{x / seconds:.2f}" for x in theirs)]
