@@ -115,7 +115,7 @@ def sparse_attention(qkv: Tensor, bias: Tensor, extra: Tensor, size: int) -> Ten
     """
     heads, inner, _ = extra.shape
     q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [batch, heads, length, head size]
-    first, middle, last = (q * q.shape[-1] ** -0.5).split([size, inner * size, size], 2)
+    first, middle, last = q.split([size, inner * size, size], 2)
     ends = _attend(torch.cat([first, last], 2), k, v, bias[:, None, None])
 
     own = torch.arange(1, inner + 1, device=qkv.device)
@@ -126,16 +126,20 @@ def sparse_attention(qkv: Tensor, bias: Tensor, extra: Tensor, size: int) -> Ten
     flat = (listed + (inner + 2) * torch.arange(heads, device=qkv.device)[:, None, None]).flatten()
 
     def gathered(x: Tensor) -> Tensor:
-        """[batch, heads, inner blocks, listed keys, head size]"""
+        """[batch * heads * inner blocks, 1, listed keys, head size]"""
         blocks = x.reshape(len(x), heads * (inner + 2), -1).index_select(1, flat)
-        return blocks.view(len(x), heads, inner, -1, x.shape[-1])
+        return blocks.view(len(x) * heads * inner, 1, -1, x.shape[-1])
 
-    middle = _attend(middle.unflatten(2, (inner, size)), gathered(k), gathered(v), key_bias.flatten(3)[..., None, :])
-    return torch.cat([ends[:, :, :size], middle.flatten(2, 3), ends[:, :, size:]], 2).transpose(1, 2).flatten(2)
+    queries = middle.reshape(-1, 1, size, q.shape[-1])
+    middle = _attend(queries, gathered(k), gathered(v), key_bias.reshape(len(queries), 1, 1, -1)).view_as(middle)
+    return torch.cat([ends[:, :, :size], middle, ends[:, :, size:]], 2).transpose(1, 2).flatten(2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-    return (q @ k.mT).add_(bias.to(q.dtype)).softmax(-1) @ v
+    """torch's fused kernel, which stores no scores. On a CPU its backward pass is slow in 16 bits."""
+    dtype = q.dtype if q.is_cuda or q.dtype.itemsize > 2 else torch.float32
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(*(x.to(dtype) for x in (q, k, v, bias))).to(q.dtype)
 
 
 # ---- The network -----------------------------------------------------------------------------------------------------
@@ -203,36 +207,34 @@ class BigBird(nn.Module):
 
 
 class _Head(torch.autograd.Function):
-    """Each slot's loss and best guess. A long row's logits outweigh all else, so they exist only a part at a time."""
+    """The used slots' summed loss, and each slot's best guess.
+
+    A long row's logits outweigh all else, so they exist a part at a time, and each part gives its gradients at once.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x, table, bias, targets)
-        ctx.rows = max(1, _HEAD_LOGITS * (64 if x.is_cuda else 1) // len(table))
-        losses, guesses = [], []
-        for part, wanted in zip(x.split(ctx.rows), targets.split(ctx.rows), strict=True):
+    def forward(ctx: Any, x: Tensor, table: Tensor, bias: Tensor, targets: Tensor, used: Tensor) -> tuple[Tensor, ...]:
+        rows = max(1, _HEAD_LOGITS * (64 if x.is_cuda else 1) // len(table))
+        d_table, d_bias = (torch.zeros_like(y, dtype=torch.float32) for y in (table, bias))
+        losses, guesses, d_x = [], [], []
+        for part, wanted, counted in zip(*(y.split(rows) for y in (x, targets[:, None], used[:, None])), strict=True):
             logits = F.linear(part, table, bias).float()
-            losses.append(F.cross_entropy(logits, wanted, reduction="none"))
-            guesses.append(logits.argmax(1))
-        return torch.cat(losses), torch.cat(guesses)
+            probs, (best, guess) = logits.softmax(1), logits.max(1, keepdim=True)
+            losses.append((best - logits.gather(1, wanted) - probs.gather(1, guess).log()) * counted)
+            guesses.append(guess[:, 0])
+            if ctx.needs_input_grad[0]:
+                errors = probs.mul_(counted).scatter_add_(1, wanted, -counted.float())
+                d_bias += errors.sum(0)
+                errors = errors.to(x.dtype)
+                d_x.append(errors @ table)
+                d_table += errors.T @ part
+        ctx.save_for_backward(d_table, d_bias, *d_x)
+        return torch.cat(losses).sum(), torch.cat(guesses)
 
     @staticmethod
-    def backward(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, table, bias, targets = ctx.saved_tensors
-        d_x, d_table, d_bias = (
-            [],
-            torch.zeros_like(table, dtype=torch.float32),
-            torch.zeros_like(bias, dtype=torch.float32),
-        )
-        for part, wanted, scale in zip(
-            *(y.split(ctx.rows) for y in (x, targets[:, None], d_losses[:, None])), strict=True
-        ):
-            errors = F.linear(part, table, bias).float().softmax(1).mul_(scale).scatter_add_(1, wanted, -scale)
-            d_bias += errors.sum(0)
-            errors = errors.to(x.dtype)
-            d_x.append(errors @ table)
-            d_table += errors.T @ part
-        return torch.cat(d_x), d_table, d_bias, None
+    def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        d_table, d_bias, *d_x = ctx.saved_tensors
+        return torch.cat(d_x).float() * d_loss, d_table * d_loss, d_bias * d_loss, None, None
 
 
 class MaskedLm(pretrain_electra.Electra):
@@ -249,11 +251,12 @@ class MaskedLm(pretrain_electra.Electra):
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         inputs = network.features(x).flatten(0, 1), network.encoder.embeddings.word.weight, network.lm_bias
-        losses, guesses = (y.view_as(targets) for y in _Head.apply(*(y.to(dtype) for y in inputs), targets.flatten()))
-        self.metrics["gen_loss"] = m.mean_over(losses, batch.used)
+        loss, guesses = _Head.apply(*(y.to(dtype) for y in inputs), targets.flatten(), batch.used.flatten())
+        guesses = guesses.view_as(targets)
+        self.metrics["gen_loss"] = torch.stack([loss.detach(), batch.used.sum().float()])
         self.metrics["gen_accuracy"] = m.mean_over(guesses == targets, batch.used)
         shown = batch.ids.scatter(1, batch.positions, guesses.where(batch.used, targets))
-        return (losses * batch.used).sum() / totals[0], shown
+        return loss / totals[0], shown
 
 
 # ---- Model folders ---------------------------------------------------------------------------------------------------
@@ -366,7 +369,7 @@ def main(argv: list[str] | None = None) -> None:
         model = new or _restored(run.state, corpus, folder)
         info = {"trained_length": length, "base_model": args.init, "data": {"training rows": corpus.train.rows}}
         contents = m.checkpoint_contents(model.configs, corpus.tokenizer, run.state.get("info", info))
-        if not (args.batch_size or args.num_accumulated):  # the gathered keys and scores double what a layer holds
+        if not (args.batch_size or args.num_accumulated):  # the gathered keys and values double what a layer holds
             most = job.micro_batch(run.settings["global_batch_size"], model.config, 2 * corpus.length)
             job = job.with_settings(replace(args, batch_size=most))
         pretrain_electra.train(model.to(job.device), corpus, job, run, contents)

@@ -72,11 +72,11 @@ def test_logits_and_gradients_are_those_of_transformers(tmp_path, shards, length
 def test_the_head_in_parts_is_a_cross_entropy(monkeypatch):
     monkeypatch.setattr(bigbird, "_HEAD_LOGITS", 200)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (50, 8), (50,))]
-    targets, weights, logits = torch.randint(50, (11,)), torch.randn(11), torch.nn.functional.linear(*inputs)
-    found, guesses = bigbird._Head.apply(*inputs, targets)
-    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    targets, used, logits = torch.randint(50, (11,)), torch.arange(11) % 3 > 0, torch.nn.functional.linear(*inputs)
+    found, guesses = bigbird._Head.apply(*inputs, targets, used)
+    expected = torch.nn.functional.cross_entropy(logits[used], targets[used], reduction="sum")
     torch.testing.assert_close((found, guesses), (expected, logits.argmax(1)))
-    torch.testing.assert_close(*(torch.autograd.grad(x @ weights, inputs) for x in (found, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * x, inputs) for x in (found, expected)))
 
 
 def test_the_largest_tensor_grows_as_the_length_does():
