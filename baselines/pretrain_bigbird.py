@@ -9,6 +9,7 @@ resumes. Rows, masks, the loop and the evaluation are those of pretrain_electra.
 
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -27,6 +28,7 @@ from pretrain_electra import Batch, Corpus  # noqa: E402
 _SCRIPT = "pretrain_bigbird"
 _ACTIVATIONS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}  # as F.gelu's approximations
 _HEAD_LOGITS = 2**22  # the most that the head holds at once, on a CPU
+_GATHERED = 2**19  # and the most numbers in attention's gathered keys
 
 
 @dataclass(frozen=True)
@@ -123,23 +125,50 @@ def sparse_attention(qkv: Tensor, bias: Tensor, extra: Tensor, size: int) -> Ten
     listed = torch.cat([fixed.expand(heads, -1, -1), extra], 2)  # [heads, inner blocks, listed blocks]
     twice = torch.stack([own == 1, own == inner], 1)  # a neighbour that is an end block counts once
     key_bias = bias.unflatten(1, (-1, size))[:, listed] - 10000.0 * F.pad(twice, (3, extra.shape[2]))[..., None]
-    flat = (listed + (inner + 2) * torch.arange(heads, device=qkv.device)[:, None, None]).flatten()
-
-    def gathered(x: Tensor) -> Tensor:
-        """[batch * heads * inner blocks, 1, listed keys, head size]"""
-        blocks = x.reshape(len(x), heads * (inner + 2), -1).index_select(1, flat)
-        return blocks.view(len(x) * heads * inner, 1, -1, x.shape[-1])
-
-    queries = middle.reshape(-1, 1, size, q.shape[-1])
-    middle = _attend(queries, gathered(k), gathered(v), key_bias.reshape(len(queries), 1, 1, -1)).view_as(middle)
+    starts = (inner + 2) * torch.arange(len(q) * heads, device=qkv.device).view(-1, heads, 1, 1)
+    blocks = (x.reshape(-1, size, x.shape[-1]) for x in (middle, k, v))
+    middle = _Listed.apply(*blocks, (starts + listed).flatten(0, 2), key_bias.flatten(0, 2)).view_as(middle)
     return torch.cat([ends[:, :, :size], middle, ends[:, :, size:]], 2).transpose(1, 2).flatten(2)
+
+
+class _Listed(torch.autograd.Function):
+    """Each block of q attends to the blocks of k and v in its row of `listed`; all are [blocks, size, head size].
+
+    Gathered, those take eight times the memory. So they exist a part at a time, and are gathered again backward.
+    """
+
+    @staticmethod
+    def parts(q: Tensor, k: Tensor, v: Tensor, listed: Tensor, bias: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+        count = max(1, _GATHERED * (256 if q.is_cuda else 1) // (listed.shape[1] * q[0].numel()))
+        for part in (slice(first, first + count) for first in range(0, len(q), count)):
+            queries, where = q[part, None], listed[part].flatten()
+            keys, values = (x.index_select(0, where).view(len(queries), 1, -1, q.shape[-1]) for x in (k, v))
+            yield part, [queries, keys, values, bias[part].reshape(len(queries), 1, 1, -1)]
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return torch.cat([_attend(*gathered)[:, 0] for _, gathered in _Listed.parts(*inputs)])
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, listed, bias = (x.detach() for x in ctx.saved_tensors)
+        d_q, d_k, d_v = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
+        for part, gathered in _Listed.parts(q, k, v, listed, bias):
+            leaves = [x.requires_grad_() for x in gathered[:3]]
+            with torch.enable_grad():
+                d_queries, *others = torch.autograd.grad(_attend(*gathered)[:, 0], leaves, d_out[part])
+            d_q[part] = d_queries[:, 0]
+            for total, more in zip((d_k, d_v), others, strict=True):
+                total.index_add_(0, listed[part].flatten(), more.reshape(-1, *k.shape[1:]).to(total.dtype))
+        return d_q, d_k, d_v, None, None
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """torch's fused kernel, which stores no scores. On a CPU its backward pass is slow in 16 bits."""
     dtype = q.dtype if q.is_cuda or q.dtype.itemsize > 2 else torch.float32
     with torch.autocast("cpu", enabled=False):
-        return F.scaled_dot_product_attention(*(x.to(dtype) for x in (q, k, v, bias))).to(q.dtype)
+        return F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), bias.to(dtype)).to(q.dtype)
 
 
 # ---- The network -----------------------------------------------------------------------------------------------------
@@ -369,7 +398,7 @@ def main(argv: list[str] | None = None) -> None:
         model = new or _restored(run.state, corpus, folder)
         info = {"trained_length": length, "base_model": args.init, "data": {"training rows": corpus.train.rows}}
         contents = m.checkpoint_contents(model.configs, corpus.tokenizer, run.state.get("info", info))
-        if not (args.batch_size or args.num_accumulated):  # the gathered keys and values double what a layer holds
+        if not (args.batch_size or args.num_accumulated):  # half the usual rows, for the head and the gathered keys
             most = job.micro_batch(run.settings["global_batch_size"], model.config, 2 * corpus.length)
             job = job.with_settings(replace(args, batch_size=most))
         pretrain_electra.train(model.to(job.device), corpus, job, run, contents)

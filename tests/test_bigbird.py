@@ -57,7 +57,8 @@ def training(shards, output, *flags):
     + [(61, True, {"num_random_blocks": 3, "hidden_act": "gelu", "use_bias": False, "rescale_embeddings": True})]
     + [(61, False, {"attention_type": "original_full"})],
 )
-def test_logits_and_gradients_are_those_of_transformers(tmp_path, shards, length, train, options):
+def test_logits_and_gradients_are_those_of_transformers(tmp_path, shards, length, train, options, monkeypatch):
+    monkeypatch.setattr(bigbird, "_GATHERED", 1200)  # several parts
     config = transformers.BigBirdConfig(**SIZES | {"block_size": 4, "num_random_blocks": 2} | options)
     theirs = saved_by_transformers(tmp_path, shards, transformers.BigBirdForMaskedLM(config)).train(train)
     ours, rows = loaded(tmp_path).train(train), ragged(length)
