@@ -31,7 +31,9 @@ SPELLINGS = {
     "pos_ff.CoreNet.3": "down",
     "pos_ff.layer_norm": "output_norm",
 }
-SHAPE = "hidden_size=16,embedding_size=16,intermediate_size=16,num_attention_heads=3,head_size=4,div_val=2,cutoffs=[10,200]"
+SHAPE = (
+    "hidden_size=16,embedding_size=16,intermediate_size=16,num_attention_heads=3,head_size=4,div_val=2,cutoffs=[10,200]"
+)
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
 
 
