@@ -210,8 +210,10 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * keep.to(x.dtype).div_(1 - p)
 
 
-def attention(qkv: Tensor, bias: Tensor | list[Tensor], heads: int, p: float) -> Tensor:
+def attention(qkv: Tensor, bias: Tensor | list[Tensor] | Callable[..., Tensor], heads: int, p: float) -> Tensor:
     """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] and bias [batch, 1, 1, length]."""
+    if callable(bias):  # the caller attends in a way of its own
+        return bias(qkv, heads, p)
     if isinstance(bias, list):  # a packed Encoder lays blocks of rows end to end, and gives each block's bias
         blocks = zip(qkv[0].split([b.numel() for b in bias]), bias, strict=True)
         return torch.cat([attention(x.unflatten(0, (len(b), -1)), b, heads, p).flatten(0, 1) for x, b in blocks])[None]
@@ -795,13 +797,13 @@ class Encoder(nn.Module):
             self.project = linear(config.embedding_size, config.hidden_size, nn.init.xavier_uniform_)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
 
-    def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, segments: Tensor, real: Tensor, depth: int | None = None) -> Tensor:
         x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
         bias: Any = real.sum(1, dtype=torch.int32) if self.fused else _padding_bias(real)
         if self.packed:
             places, bias = _pack(real)
             x = F.pad(x.flatten(0, 1).index_select(0, places), (0, 0, 0, bias[-1].numel()))[None]
-        for layer in self.layers:
+        for layer in list(self.layers)[:depth]:
             x = layer(x, bias)
         if self.packed:
             x = x.new_zeros(real.numel(), x.shape[-1]).index_copy_(0, places, x[0, : len(places)])

@@ -17,6 +17,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -297,6 +298,7 @@ class Classifier(nn.Module):
     def __init__(self, config: m.Config, head: str, outputs: int, p: float) -> None:
         super().__init__()
         self.encoder, self.kind, self.p = m.Encoder(config), head, p
+        self.plain = False  # whether training has found the encoder to be unedited
         hidden = config.hidden_size
         if head == "paper":
             self.head = m.linear(hidden, outputs, nn.init.xavier_uniform_)
@@ -307,13 +309,34 @@ class Classifier(nn.Module):
             self.classifier = nn.ModuleDict({"dense": m.linear(hidden, hidden), "out_proj": m.linear(hidden, outputs)})
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
-        x, p = self.encoder(ids, segments, real)[:, 0], self.p * self.training
+        encode = partial(_first_state, self.encoder) if self.plain and self.encoder.packed else self.encoder
+        x, p = encode(ids, segments, real)[:, 0], self.p * self.training
         if self.kind == "paper":
             return self.head(m.dropout(x, p)).float()
         if self.kind == "bert":
             return self.classifier(m.dropout(self.pooler["dense"](x).tanh(), p)).float()
         x = F.gelu(self.classifier["dense"](m.dropout(x, p)))
         return self.classifier["out_proj"](m.dropout(x, p)).float()
+
+
+def _first_state(encoder: m.Encoder, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+    """The encoder's output at [CLS] alone, [rows, 1, hidden], for which the last layer does next to no work.
+
+    With one query a row, it is cheaper to take the query back through the key matrix, and to mix the states before the
+    value matrix, than to compute any key or value.
+    """
+    last: Any = encoder.layers[-1]
+    x = encoder(ids, segments, real, depth=-1)
+
+    def attend(qkv: Tensor, heads: int, p: float) -> Tensor:
+        q = qkv.view(len(x), 3, heads, -1)[:, 0]
+        _, keys, values = last.qkv.weight.unflatten(0, (3, heads, -1))
+        scores = torch.einsum("rhs,hsw->rhw", q * q.shape[-1] ** -0.5, keys) @ x.mT  # the keys' bias shifts all alike
+        probs = m.dropout((scores + torch.where(real, 0.0, -10000.0)[:, None]).softmax(-1), p)
+        mixed = torch.einsum("rhw,hsw->rhs", probs @ x, values)
+        return (mixed + probs.sum(-1, keepdim=True) * last.qkv.bias.view(3, heads, -1)[2]).flatten(1)[:, None]
+
+    return last(x[:, :1], attend)
 
 
 def losses(logits: Tensor, targets: Tensor, scale: float) -> Tensor:
@@ -371,6 +394,7 @@ def train(
         return losses(network(*inputs), targets, info["scale"]), None
 
     contents = m.checkpoint_contents({"classifier": model.encoder.config}, tokenizer, info)
+    model.plain = not m._probe(model.encoder.config, [])
     m.fit(model, rows, loss_of, contents, job, run, as_in_paper=job.args.recipe == "paper")
     run.export()
 

@@ -123,6 +123,31 @@ def test_a_pair_loses_tokens_from_its_longer_side_and_from_the_second_on_a_tie(s
     assert [(row.first, row.length, row.ids.count(3)) for row in rows] == [(7, 10, 2), (6, 10, 2), (10, 10, 1)]
 
 
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=20), st.integers(1, 3))
+def test_the_first_state_alone_has_the_whole_encoders_value_and_gradients(lengths, layers):
+    encoder = model._with_fixed_weights(model.Encoder, model.Config(layers, 16, 2, 16, 8, 50))
+    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    ids, direction = torch.randint(50, real.shape), torch.randn(len(lengths), 1, 16)
+    whole, encoder.packed = encoder(ids, ids % 2, real)[:, :1], True
+    results = [
+        (x, torch.autograd.grad((x * direction).sum(), list(encoder.parameters())))
+        for x in (whole, glue._first_state(encoder, ids, ids % 2, real))
+    ]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+def test_the_first_state_drops_attention_as_the_whole_encoder_does(monkeypatch):
+    monkeypatch.setattr(model, "dropout", lambda x, p: x * (1 + 5 * p * (torch.arange(x.shape[-1]) % 2)))
+    encoder, ids = (
+        model._with_fixed_weights(model.Encoder, model.Config(1, 16, 2, 16, 8, 50)),
+        torch.randint(50, (3, 9)),
+    )
+    inputs = ids, ids % 2, ids >= 0
+    undropped, whole = encoder.eval()(*inputs)[:, :1], encoder.train()(*inputs)[:, :1]
+    torch.testing.assert_close(glue._first_state(encoder, *inputs), whole, atol=1e-4, rtol=1e-4)
+    assert (whole - undropped).abs().max() > 0.01
+
+
 def test_it_learns_resumes_over_seeds_and_labels_new_rows(tmp_path, own):
     flags = [*own, "--seeds", 3, "--epochs", 40, "--global_batch_size", 24, "--lr", 3e-3, *samples.NO_DROPOUT]
     assert "stopped at step 3" in run(*flags, prelude=samples.signal_at_step(3))
