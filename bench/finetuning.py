@@ -173,6 +173,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=list(METRICS), default=list(METRICS))
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     measure, headings = scores, "Metric | Ours | transformers"
     if args.what == "speed":
         measure, headings = speed, "Our ms a step | Faster than padded to 128 | than grouped by length"

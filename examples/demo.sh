@@ -14,6 +14,7 @@ show python prepare_data.py --input "$out/corpus.txt" --output "$out/shards" --v
 show "${launch[@]}" pretrain_electra.py --data "$out/shards" --output_dir "$out/run" --model_name tiny --gpus -1 \
   --recipe fast --num_train_steps 800 --log_interval 100 --eval_interval 400
 show python extract_backbone.py "$out/run" --output "$out/backbone"
+show python examples/catch_replaced.py "$out/shards" "$out/backbone"
 show "${launch[@]}" finetune_squad.py --backbone_path "$out/backbone" --output_dir "$out/qa" --gpus -1 \
   --train_file "$out/train.json" --dev_file "$out/dev.json" --epochs 2 --qa_head linear
 
