@@ -145,7 +145,7 @@ def test_an_oserror_in_ones_own_code_keeps_its_traceback(tmp_path, command):
     "old, new, kind",
     [
         ("self.down(F.gelu(self.up(x)))", "self.down(F.gelu(self.up(x), approximate='tanh'))", "Encoder"),
-        ("in self.layers:", "in [*self.layers[:-2], self.layers[-1], self.layers[-2]]:", "Encoder"),
+        ("in list(self.layers)[", "in [*self.layers[:-2], self.layers[-1], self.layers[-2]][", "Encoder"),
         ("position.weight[: ids.shape[1]]", "position.weight[torch.arange(ids.shape[1]) % 256]", "Encoder"),
         ("self.lm_norm(F.gelu(", "self.lm_norm(F.relu(", "Generator"),
         ("self.rtd_out(F.gelu(", "self.rtd_out(F.relu(", "Discriminator"),
