@@ -59,7 +59,6 @@ from model import (
     fused_loss_and_sample,
     fused_mask_tokens,
     learning_rate,
-    linear,
     list_checkpoints,
     load_model,
     loss_and_sample,
@@ -408,10 +407,6 @@ class Electra(nn.Module):
         shared = self.discriminator.encoder.embeddings if self.discriminator else None
         self.generator: Any = Generator(configs["generator"], shared)
         self.metrics: dict[str, Tensor] = {}  # of the last pass; whatever is put here is logged
-        self.gap_head: Any = None
-        if _is_fast(args) and self.discriminator:
-            self.gap_head = linear(self.config.hidden_size, 1)
-            nn.init.constant_(self.gap_head.bias, -2)  # about one token in nine is a gap
         if _has_head_start(args):
             _hold_layout(self)
 
@@ -445,10 +440,6 @@ class Electra(nn.Module):
 
     def discriminate(self, batch: Batch, corrupted: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
         """The discriminator's loss and logits."""
-        if self.gap_head is not None:
-            loss, calls = _discriminate_and_find_gaps(self, batch, corrupted)
-            if self.training:  # held out, only the gaps' metric comes from rows with a query
-                return loss / totals[1], calls
         calls = self.discriminator(corrupted, batch.segments, batch.real)  # [rows, length]
         return self.judge(calls, corrupted != batch.ids, batch.real) / totals[1], calls
 
@@ -565,11 +556,9 @@ def _load_starts(args: Settings, corpus: Corpus) -> dict[str, SavedModel]:
 
 # ---- The fast recipe -------------------------------------------------------------------------------------------------
 #
-# Other defaults, a head start and a second task. The networks stay plain; docs/learning.md shows what each part gives.
+# Other defaults and a head start. The networks and losses stay plain; docs/learning.md shows what each part gives.
 
 _WORD_RATE = 6.0  # times that of Adam's other weights, since word vectors start ten times larger
-_QUERY = 19  # its most tokens, with [CLS]
-_SHORTEST = 48  # only a longer row has room for a query and its stretch
 
 
 def _fast_defaults(preset: Preset, given: dict[str, Any]) -> dict[str, Any]:
@@ -624,7 +613,7 @@ def _give_head_start(model: Electra, corpus: Corpus) -> None:
     counts = corpus.token_counts(len(generator.lm_bias)) + 1
     generator.lm_bias.copy_((counts / counts.sum()).log())
     _aim_at_neighbours(generator.encoder, frequencies)
-    if model.gap_head is not None:
+    if model.discriminator is not None:
         _aim_at_neighbours(model.discriminator.encoder, frequencies)
         _aim_at_copies(model.discriminator.encoder, frequencies)
 
@@ -666,42 +655,6 @@ def _aim_at_copies(encoder: Encoder, frequencies: Tensor) -> None:
     encoder.get_parameter("layers.0.attention_out.weight")[units, 0] = -1
     if len(encoder.layers) > 1:
         _heads(encoder, 1)[:2, 0, :units] *= (frequencies < 0.2).repeat_interleave(2)[:, None]
-
-
-def _with_queries(batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Half of the rows get a query in place of their first tokens. Half of its words come from one later stretch.
-
-    Returns the ids, the segments, the passage after a query, and the gaps: the stretch's words that the query lacks.
-    """
-    words = (batch.uniforms[:, :1] * 2**24).long() * 64 + torch.arange(4 + 2 * _QUERY, device=corrupted.device)
-    for factor in (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):  # more noise from the row's own, whichever rank has it
-        words = (words ^ (words >> 29)) * factor
-    noise = ((words >> 32) & (2**24 - 1)) / 2**24
-    chance, of_end, of_size, of_first, of_source, of_use = noise.split([1, 1, 1, 1, _QUERY, _QUERY], 1)
-
-    places, lengths = torch.arange(corrupted.shape[1], device=corrupted.device), batch.real.sum(1, keepdim=True)
-    asked, end, size = (chance < 0.5) & (lengths > _SHORTEST), (7 + 12 * of_end).long(), (8 + 20 * of_size).long()
-    first = end + 1 + (of_first * (lengths - end - size - 2)).long()
-    head, sep = places[:_QUERY], batch.ids.gather(1, (lengths - 1).clamp(min=0))
-    sources = (first + (of_source * size).long()).where(of_use < 0.5, torch.arange(_QUERY, device=places.device))
-    query = batch.ids.gather(1, sources.clamp(0, len(places) - 1))[:, : len(head)]
-    query = query.where(query != sep, batch.ids[:, 1:2]).where(asked & (head > 0) & (head < end), -1)
-    ids = F.pad(query, (0, len(places) - len(head)), value=-1)
-    ids = ids.where(ids >= 0, corrupted).where(~asked | (places != end), sep)
-    passage = asked & (places > end) & batch.real
-    gaps = passage & (places >= first) & (places < first + size) & (ids[..., None] != query[:, None]).all(2)
-    return ids, passage.long().where(asked, batch.segments), passage, gaps
-
-
-def _discriminate_and_find_gaps(model: Any, batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss of both tasks, and the calls. Finding gaps keeps up the matching of words that a reader needs."""
-    ids, segments, passage, gaps = _with_queries(batch, corrupted)
-    x = model.discriminator.encoder(ids, segments, batch.real)
-    calls = model.discriminator.logits(x)
-    loss = model.judge(calls, corrupted != batch.ids, passage.where(passage.any(1, keepdim=True), batch.real))
-    losses = F.binary_cross_entropy_with_logits(model.gap_head(x)[..., 0].float(), gaps.float(), reduction="none")
-    model.metrics["gap_loss"] = mean_over(losses, passage)
-    return loss + (losses * passage).sum(), calls
 
 
 # ---- Metrics ---------------------------------------------------------------------------------------------------------
@@ -912,8 +865,6 @@ def _announce(model: Electra, corpus: Corpus, global_batch: int, args: Settings)
     for folder, rows, weight in zip(corpus.valid_parts, corpus.train.sizes, weights, strict=False):
         share = weight / sum(weights)
         say(f"{folder}: {rows:,} rows, {share:.1%} of those drawn, {share * last * global_batch / rows:.3g} epochs")
-    if getattr(model, "gap_head", None) is not None and corpus.length <= _SHORTEST:
-        say(f"note: rows of up to {_SHORTEST} tokens get no query, so this run will make a poorer reader")
     if corpus.repeated:
         say("warning: --data names a folder twice; to draw more of its rows, name it once and give --data_weights")
     if args.warmup_steps >= last:

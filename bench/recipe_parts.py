@@ -15,18 +15,9 @@ import torch
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 import pretrain_electra  # noqa: E402
 
-_give_head_start = pretrain_electra._give_head_start
-
-
-def _without_gaps(model: pretrain_electra.Electra, corpus: pretrain_electra.Corpus) -> None:
-    _give_head_start(model, corpus)
-    model.gap_head = None
-
-
 PARTS: dict[str, tuple[str, Any]] = {  # what is replaced, and by what
     "neighbours": ("_aim_at_neighbours", lambda *_: None),
     "copies": ("_aim_at_copies", lambda *_: None),
-    "gaps": ("_give_head_start", _without_gaps),
     "layout": ("_hold_layout", lambda _: None),
     "frequencies": ("Corpus.token_counts", lambda _, vocab: torch.zeros(vocab)),
     "word-rate": ("_WORD_RATE", 1.0),

@@ -8,8 +8,6 @@ import samples
 import torch
 import transformers
 from harness import assert_same_weights, last_state, records, refuse, run
-from hypothesis import given
-from hypothesis import strategies as st
 
 import model as m
 import pretrain_electra as pe
@@ -43,21 +41,15 @@ def attention_of(encoder, ids, segments):
     return found
 
 
-@pytest.fixture(scope="module")
-def long_shards(corpus):
-    flags = ["--vocab_size", 400, "--max_seq_length", 64, "--valid_fraction", 0.2]
-    run("prepare_data", "--input", corpus, "--output", corpus.parent / "long", *flags)
-    return corpus.parent / "long"
-
-
 def training(shards, output, **sizes):
     return [*samples.pretraining(shards, output, **sizes), "--recipe", "fast"]
 
 
 @pytest.fixture(scope="module")
-def fast(long_shards):
-    run(*training(long_shards, long_shards.parent / "fast"))
-    return long_shards.parent / "fast"
+def fast(shards, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fast")
+    run(*training(shards, folder))
+    return folder
 
 
 @pytest.mark.parametrize("shape, length", [(shape, 128) for shape in SHAPES] + [("tiny", 32), ("tiny", 2048)])
@@ -76,29 +68,6 @@ def test_the_first_layer_marks_the_words_that_the_other_segment_has(shape):
     assert weights[60:70, :10].diagonal().mean() > 0.25 and weights[70:, :20].sum(1).mean() < 0.1
 
 
-@given(st.lists(st.integers(0, 90), min_size=1, max_size=12), st.integers(0, 2**16))
-def test_a_query_is_drawn_from_its_own_row_and_leaves_gaps_in_one_stretch(lengths, seed):
-    torch.manual_seed(seed)
-    places, lengths = torch.arange(max(5, *lengths)), torch.tensor(lengths)[:, None]
-    real = places < lengths
-    ids = (places + 10).where(places != lengths - 1, 3) * real
-    batch = pe.Batch(ids, ids % 2, real, ids, ids, real, torch.rand(len(ids), 2))
-    outputs = pe._with_queries(batch, ids)
-    for row, (shown, segments, passage, gaps) in enumerate(zip(*outputs, strict=True)):
-        alone = pe._with_queries(list(batch.split(1))[row], ids[row : row + 1])
-        assert torch.equal(alone[0][0], shown) and torch.equal(alone[3][0], gaps)
-        if not passage.any():
-            assert torch.equal(shown, ids[row]) and torch.equal(segments, ids[row] % 2) and not gaps.any()
-            continue
-        end = int(places[passage].min()) - 1
-        assert shown[0] == 10 and shown[end] == 3 and torch.equal(shown[end + 1 :], ids[row, end + 1 :])
-        assert torch.equal(segments.bool(), real[row] & (places > end))
-        copied = {word - 10 for i, word in enumerate(shown[1:end].tolist(), 1) if word not in (i + 10, 11)}
-        stretch = sorted([*copied, *places[gaps].tolist()])
-        assert stretch == list(range(stretch[0], stretch[0] + len(stretch))) and 8 <= len(stretch) < 28
-        assert end < stretch[0] and stretch[-1] < lengths[row] - 1
-
-
 def test_flags_override_its_defaults_and_the_papers_stay():
     assert (settings("--model_name", "tiny").lr, settings().optimizer) == (6e-3, "muon")
     assert [settings("--model_name", name).lr for name in ("small", "base", "large")] == [1.7e-3, 1e-3, 6e-4]
@@ -109,17 +78,17 @@ def test_flags_override_its_defaults_and_the_papers_stay():
     assert settings("--model_name", "tiny").num_train_steps * 32 * 128 <= 60e6
 
 
-def test_two_ranks_resume_to_the_same_bits_and_learn_what_one_does(long_shards, fast, tmp_path):
-    run(*training(long_shards, tmp_path / "whole"), "--batch_size", 3, ranks=2)
-    command = [*training(long_shards, tmp_path / "stopped"), "--batch_size", 3]
+def test_two_ranks_resume_to_the_same_bits_and_learn_what_one_does(shards, fast, tmp_path):
+    run(*training(shards, tmp_path / "whole"), "--batch_size", 3, ranks=2)
+    command = [*training(shards, tmp_path / "stopped"), "--batch_size", 3]
     assert "stopped at step 3" in run(*command, ranks=2, prelude=samples.signal_at_step(3))
-    assert "recipe = fast" in refuse(*samples.pretraining(long_shards, tmp_path / "stopped"))
+    assert "recipe = fast" in refuse(*samples.pretraining(shards, tmp_path / "stopped"))
     run(*command, ranks=2)
     assert_same_weights(tmp_path / "whole", tmp_path / "stopped")
     for one, two in zip(records(fast)[:3], records(tmp_path / "whole"), strict=False):
-        assert [two[name] for name in ("loss", "gap_loss")] == pytest.approx([one["loss"], one["gap_loss"]], rel=1e-3)
-    scores = json.loads(run(*training(long_shards, fast), "--do_eval").splitlines()[-1])
-    assert scores["gap_loss"] == pytest.approx(records(fast, "valid")[-1]["gap_loss"], rel=1e-4)
+        assert two["loss"] == pytest.approx(one["loss"], rel=1e-3)
+    scores = json.loads(run(*training(shards, fast), "--do_eval").splitlines()[-1])
+    assert scores["disc_loss"] == pytest.approx(records(fast, "valid")[-1]["disc_loss"], rel=1e-4)
 
 
 def test_the_export_is_a_plain_electra_with_the_usual_dropout(fast, tmp_path):
@@ -136,13 +105,18 @@ def test_the_export_is_a_plain_electra_with_the_usual_dropout(fast, tmp_path):
     assert not tables.word_embeddings.weight[:, :5].any() and not tables.position_embeddings.weight[:, 4:].any()
 
 
-def test_it_trains_a_masked_lm_short_rows_and_a_model_to_go_on_from(shards, long_shards, fast, tmp_path):
-    run(*training(long_shards, tmp_path / "mlm"), "--objective", "mlm")
-    assert "gap_head.bias" not in last_state(tmp_path / "mlm")["model"]
-    run(*training(shards, tmp_path / "short"), "--dtype", "bfloat16")
-    assert records(tmp_path / "short", "valid")[-1]["gap_loss"] is None
-    command = training(long_shards, tmp_path / "more", steps=1)
+def test_it_trains_a_masked_lm_in_bfloat16_and_a_model_to_go_on_from(shards, fast, tmp_path):
+    run(*training(shards, tmp_path / "mlm"), "--objective", "mlm", "--dtype", "bfloat16")
+    assert not any(name.startswith("discriminator") for name in last_state(tmp_path / "mlm")["model"])
+    command = training(shards, tmp_path / "more", steps=1)
     del command[command.index("--config_overrides") : command.index("--num_train_steps")]
     run(*command, "--init_discriminator", fast, "--init_generator", fast)
     assert records(tmp_path / "more", "valid")[0]["gen_loss"] == pytest.approx(records(fast, "valid")[-1]["gen_loss"])
     assert "wider" in refuse(*training(shards, tmp_path / "thin"), "--config_overrides", "embedding_size=8")
+
+
+@pytest.mark.parametrize("part", ["neighbours", "copies", "layout", "frequencies", "word-rate"])
+def test_each_ablation_changes_the_run(shards, fast, part, tmp_path):
+    run("bench/recipe_parts", part, *training(shards, tmp_path)[1:])
+    ours, whole = last_state(tmp_path)["model"], last_state(fast)["model"]
+    assert ours.keys() == whole.keys() and not all(torch.equal(ours[name], whole[name]) for name in whole)
