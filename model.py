@@ -1446,6 +1446,9 @@ def _locate(source: str, patterns: list[str]) -> Path:
         folder = Path(snapshot_download(source, allow_patterns=patterns))
         if "model.safetensors" in patterns and not (folder / "model.safetensors").exists():
             snapshot_download(source, allow_patterns=["pytorch_model.bin"])
+        for names in (["config.json"], ["model.safetensors", "pytorch_model.bin"], _TOKENIZER_FILES[:2]):
+            if names[0] in patterns and not any((folder / name).exists() for name in names):
+                raise FileNotFoundError(f"no {' or '.join(names)} came")  # offline, the client gives whatever is cached
     except Exception as error:  # the hub's client, and the HTTP library under it, raise many kinds
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

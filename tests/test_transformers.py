@@ -124,6 +124,20 @@ def test_released_models_by_name(name):
     assert_same_states(name, transformers.AutoModel.from_pretrained(name), name)
 
 
+@pytest.mark.parametrize("lost", ["model.safetensors", "config.json", "vocab.txt"])
+def test_an_offline_node_with_part_of_a_model_cached(tmp_path, their_folder, squad, lost):
+    their_folder("Bert")
+    cached = tmp_path / "hub" / "models--lab--net"
+    (snapshot := cached / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(snapshot.name)
+    for name in {"model.safetensors", "config.json", "vocab.txt"} - {lost}:
+        (tmp_path / name).rename(snapshot / name)
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    error = refuse(*samples.finetuning("lab/net", squad, tmp_path / "out"), env=offline)
+    assert lost in error and "download the model" in error
+
+
 @pytest.mark.parametrize(
     "change, message",
     [
