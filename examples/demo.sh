@@ -12,7 +12,7 @@ show() { printf '\n$ %s\n' "$*"; "$@"; }
 show python prepare_data.py --input "$out/corpus.txt" --output "$out/shards" --vocab_size 2000 --max_seq_length 64 \
   --valid_fraction 0.05
 show "${launch[@]}" pretrain_electra.py --data "$out/shards" --output_dir "$out/run" --model_name tiny --gpus -1 \
-  --recipe fast --num_train_steps 800 --log_interval 100 --eval_interval 400
+  --recipe fast --num_train_steps 600 --log_interval 100 --eval_interval 300
 show python extract_backbone.py "$out/run" --output "$out/backbone"
 show python examples/catch_replaced.py "$out/shards" "$out/backbone"
 show "${launch[@]}" finetune_squad.py --backbone_path "$out/backbone" --output_dir "$out/qa" --gpus -1 \
