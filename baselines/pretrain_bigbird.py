@@ -51,7 +51,7 @@ class Config(m.Config):
 
     @property
     def first_blocks(self) -> int:
-        """Random keys come from these alone, and a row that is no longer gets full attention."""
+        """Random keys come from these alone, and a row that fits in them gets full attention."""
         return 2 * self.num_random_blocks + 5
 
     def is_sparse(self, length: int) -> bool:
