@@ -180,7 +180,7 @@ def test_seeds_give_medians(tmp_path, pretrained, squad):
 def test_a_run_of_the_first_release_resumes_where_its_windows_have_changed(tmp_path):
     """The recorded run's answers are single words. Cut short, the release found them inside those; we reject them."""
     folder = shutil.copytree(ROOT / "tests/release/30ab5c7", tmp_path / "files")
-    squad, command = load(folder / "questions.json"), RUNS["squad"].split()
+    squad, command = load(folder / "questions.json"), [*RUNS["30ab5c7"]["squad"].split(), "--output_dir", "squad"]
     answers = [a for paragraph in squad["data"][0]["paragraphs"] for a in paragraph["qas"][0]["answers"]]
     tokenizer = model.load_tokenizer(str(folder / "backbone"))
     answer = next(a for a in answers if tokenizer.encode(a["text"]).offsets[1][1] > 1)  # so it covers the same tokens

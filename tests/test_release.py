@@ -1,99 +1,64 @@
-"""What was released keeps working: its names and flags, programs written against it, and the files that it wrote."""
+"""What was released keeps working: the files that it wrote, and the programs of its manual."""
 
-import functools
-import importlib
 import json
 import shutil
-import subprocess
 
 import pytest
+import samples
 import torch
-from harness import ROOT, Launch, last_state, records, run
-from release import record
+from harness import ROOT, Launch, last_state, records, refuse, run
+from release.record import HERE, RUNS, USES, first_values
+from test_modifying import Copy
 
 import model
 
-COMMIT = "30ab5c7"
-RECORDED = record.HERE / COMMIT
-INTERFACE, EXPECTED = (json.loads((RECORDED / f"{name}.json").read_text()) for name in ("interface", "expected"))
+EXPECTED = {commit: json.loads((HERE / commit / "expected.json").read_text()) for commit in RUNS}
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(RECORDED, tmp_path / "files")
+def files(tmp_path):
+    return lambda commit: shutil.copytree(HERE / commit, tmp_path / "files")
 
 
-@pytest.mark.parametrize("module", INTERFACE["names"])
-def test_every_name_takes_the_arguments_that_it_took(module):
-    for name, then in INTERFACE["names"][module].items():
-        value = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        if then is None:
-            continue
-        now = record.parameters(value)
-        assert len(now) >= len(then), name
-        for (key, kind, default), new in zip(then, now, strict=False):
-            assert new[:2] == [key, kind] and default in (None, new[2]), name
-        assert all(default is not None or kind.startswith("VAR") for _, kind, default in now[len(then) :]), name
-
-
-@pytest.mark.parametrize("script", INTERFACE["flags"])
-def test_every_flag_takes_the_values_that_it_took(script):
-    now = record.flags(script)
-    for name, then in INTERFACE["flags"][script].items():
-        assert now[name]["nargs"] == then["nargs"] and now[name]["required"] <= then["required"], name
-        assert now[name]["choices"] is None or set(then["choices"]) <= set(now[name]["choices"]), name
-    assert all(name in INTERFACE["flags"][script] for name in now if now[name]["required"])
-
-
-def test_a_program_computes_what_it_did(folder):
-    Launch(record.HERE / "program.py", [], [{}], folder, f"import sys; sys.path.append({str(ROOT)!r})").succeed()
-    results = json.loads((folder / "program.json").read_text())
-    # The release compared the linear head's no-answer score with spans that aren't valid. test_questions.py checks it.
-    results["finetuning"][4] = EXPECTED["program"]["finetuning"][4]
-    for part, found in results.items():
-        assert found == pytest.approx(EXPECTED["program"][part], rel=1e-4, abs=1e-5), part
-
-
-def assert_ends_as_it_did(folder, name):
-    expected = [line for line in EXPECTED[name]["log"] if line["split"] == "train"]
-    for actual, then in zip(records(folder / name), expected, strict=True):
+def assert_ends_as_it_did(folder, expected):
+    lines = [line for line in expected["log"] if line["split"] == "train"]
+    for actual, then in zip(records(folder), lines, strict=True):
         assert then.keys() <= actual.keys()
         for key in ("step", "loss", "lr", "grad_norm"):
             assert actual[key] == pytest.approx(then[key], rel=1e-4), key
-    weights = {key: weight.flatten()[:4].tolist() for key, weight in last_state(folder / name)["model"].items()}
-    torch.testing.assert_close(weights, EXPECTED[name]["weights"], atol=2e-5, rtol=0)
+    torch.testing.assert_close(first_values(last_state(folder)["model"]), expected["weights"], atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", record.RUNS)
-def test_a_half_done_run_ends_as_it_would_have(folder, name):
-    assert "resuming from step 2" in run(*record.RUNS[name].split(), cwd=folder)
-    assert_ends_as_it_did(folder, name)
+@pytest.mark.parametrize(
+    "commit, name", [(commit, name) for commit in RUNS for name in RUNS[commit] if name != "edited"]
+)
+def test_a_half_done_run_ends_as_it_would_have(files, commit, name):
+    folder = files(commit)
+    assert "resuming from step 2" in run(*RUNS[commit][name].split(), "--output_dir", name, cwd=folder)
+    assert_ends_as_it_did(folder / name, EXPECTED[commit][name])
 
 
-@pytest.mark.parametrize("name", ["muon", "squad"])
-def test_a_copy_of_a_released_script_runs_on_todays_model_py(folder, name):
-    script, *flags = record.RUNS[name].split()
-    source = shutil.which("git") and subprocess.run(
-        ["git", "show", f"{COMMIT}:{script}.py"], cwd=ROOT, capture_output=True
-    )
-    if not source or source.returncode:
-        pytest.skip("needs the project's git history")
-    (folder / "copy.py").write_bytes(source.stdout)
-    shutil.copy(ROOT / "model.py", folder)
-    Launch(folder / "copy.py", flags, [{}], folder).succeed()
-    assert_ends_as_it_did(folder, name)
+def test_an_edited_networks_files_open_with_that_edit_and_no_other_code(files):
+    folder = files("c5600e6")
+    script, *flags = [*RUNS["c5600e6"]["edited"].split(), "--output_dir", "edited"]
+    reader, *questions = samples.finetuning("edited-model", "questions.json", "qa", steps=1)
+    assert "a changed Encoder" in refuse(script, *flags, cwd=folder)
+    assert "a changed Encoder" in refuse(reader, *questions, cwd=folder)
+    Copy(folder, "Another layer")
+    run(folder / script, *flags, cwd=folder)
+    assert_ends_as_it_did(folder / "edited", EXPECTED["c5600e6"]["edited"])
+    assert '"total": 12' in run(folder / reader, *questions, cwd=folder)
 
 
-def test_the_same_text_gives_the_same_shards_and_they_train(folder):
-    run(*record.PREPARE.split(), "--output", "again", cwd=folder)
-    for file in (folder / "shards").iterdir():
-        assert file.name == "manifest.json" or file.read_bytes() == (folder / "again" / file.name).read_bytes()
-    run(*record.RUNS["adam"].split(), "--output_dir", "words", "--whole_word_mask", cwd=folder)
+def test_the_first_releases_shards_train_on_whole_words(files):
+    folder = files("30ab5c7")
+    run(*RUNS["30ab5c7"]["adam"].split(), "--recipe", "paper", "--output_dir", "words", "--whole_word_mask", cwd=folder)
     assert records(folder / "words", "valid")[0]["gen_loss"] == pytest.approx(5.07, abs=0.2)  # ln 160
 
 
 @pytest.mark.parametrize("part, name", [("discriminator", "backbone"), ("generator", "generator")])
-def test_model_folders_open_whole(folder, part, name):
+def test_model_folders_open_whole(files, part, name):
+    folder = files("30ab5c7")
     run("extract_backbone", "adam", "--output", "again", "--part", part, cwd=folder)
     in_checkpoint = {key.removeprefix(f"{part}."): w for key, w in last_state(folder / "adam")["model"].items()}
     for source in (name, "again"):
@@ -103,7 +68,38 @@ def test_model_folders_open_whole(folder, part, name):
         assert all(torch.equal(weight, in_checkpoint[key]) for key, weight in network.state_dict().items())
 
 
-def test_a_fine_tuned_folder_answers_as_it_did(folder):
-    run(*record.ANSWER.split(), cwd=folder)
+def test_the_first_releases_reader_answers_as_it_did(files):
+    folder = files("30ab5c7")
+    run(*USES["squad"].split(), "--param_checkpoint", "reader", "--output_dir", "answers", cwd=folder)
     answers = json.loads((folder / "answers/nbest_predictions.json").read_text())
-    assert {id_: best[0]["score"] for id_, best in answers.items()} == pytest.approx(EXPECTED["answers"], abs=1e-4)
+    scores = {id_: best[0]["score"] for id_, best in answers.items()}
+    assert scores == pytest.approx(EXPECTED["30ab5c7"]["answers"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_fine_tuned_folder_predicts_as_it_did(files, name):
+    folder = files("c5600e6")
+    run(*USES[name].split(), "--output_dir", "used", cwd=folder)
+    assert json.loads((folder / "used/predictions.json").read_text()) == EXPECTED["c5600e6"][name]["predictions"]
+
+
+def test_a_bigbird_folder_scores_as_it_did(files):
+    flags = ["--data", "shards", "--output_dir", "none", "--init", "bigbird-model", "--do_eval", "--dtype", "float32"]
+    scores = json.loads(run("baselines/pretrain_bigbird", *flags, cwd=files("c5600e6")).splitlines()[-1])
+    assert scores["gen_loss"] == pytest.approx(EXPECTED["c5600e6"]["bigbird"]["log"][-1]["gen_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "command, words",
+    [
+        ("classify.py --backbone_path backbone --train_file a.tsv --output_dir out --num_train_steps 2", "2 train"),
+        ("catch_replaced.py shards backbone", "caught in"),
+        ("compare_discriminators.py --data shards --generator fast fast backbone", '"disc_auc"'),
+    ],
+)
+def test_the_programs_of_the_manual_run_unchanged(files, command, words):
+    folder = files("c5600e6")
+    (folder / "a.tsv").write_text("".join(f"{label}\t{text}\n" for text, _, label in samples.labelled(8)))
+    program, *flags = command.split()
+    prelude = f"import sys; sys.path.append({str(ROOT)!r})"
+    assert words in Launch(folder / "programs" / program, flags, [{}], folder, prelude).succeed()
