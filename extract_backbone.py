@@ -3,51 +3,61 @@
     python extract_backbone.py run --output backbone
     python extract_backbone.py run/checkpoint-0050000.pt --output generator --part generator
 
-A network that was changed in model.py loads only with that model.py.
+The folder holds the discriminator, and in generator/ its generator, so that pretrain_electra.py --init can go on from
+it. A network that was changed in model.py loads only with that model.py.
 """
 
 from pathlib import Path
 
-from model import Parser, UserError, clean_exit, list_checkpoints, load_model, save_model, say, users_files
+import model as m
+from model import UserError, say
 
 
-@clean_exit()
-@users_files()
+@m.clean_exit()
+@m.users_files()
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    parser.add_argument("source", metavar="RUN|CHECKPOINT", help="of a run, the newest sound checkpoint is taken")
+    parser = m.Parser(__doc__)
+    parser.add_argument("source", type=Path, metavar="RUN|CHECKPOINT", help="of a run, its newest sound checkpoint")
     parser.flag("--output", Path, None, "the model folder to write", required=True, metavar="DIR")
-    parser.flag("--part", ["discriminator", "generator"], None, "the network (default: the discriminator, if any)")
+    parser.flag("--part", ["discriminator", "generator"], None, "write only this network")
     parser.flag("--overwrite", bool, False, "replace another model in the output folder")
     args = parser.read(argv)
+    source, output = args.source, args.output
 
-    if not Path(args.source).exists():
-        raise UserError(f"{args.source} does not exist; give pretrain_electra.py's --output_dir or a checkpoint in it")
-    if (Path(args.source) / "config.json").exists() and not list_checkpoints(Path(args.source)):
-        raise UserError(f"{args.source} is a model folder already; use it as it is, or give a run or a checkpoint")
-    if list_checkpoints(args.output):
-        raise UserError(f"{args.output} is a run; give --output a folder of its own, such as {args.output}/backbone")
-    saved = load_model(args.source, args.part)
+    if not source.exists():
+        raise UserError(f"{source} does not exist; give pretrain_electra.py's --output_dir or a checkpoint in it")
+    if (source / "config.json").exists() and not m.list_checkpoints(source):
+        raise UserError(f"{source} is a model folder already; use it as it is, or give a run or a checkpoint")
+    if m.list_checkpoints(output):
+        raise UserError(f"{output} is a run; give --output a folder of its own, such as {output}/backbone")
+    state = m.newest_state(source) if source.is_dir() else m.read_checkpoint(source)
+    saved = m.load_model(str(source), args.part or next((x for x in m.PARTS if x in state.get("configs", ())), None))
+    generator = m.load_model(saved.pair, "generator") if saved.pair and not args.part else None
 
-    if (args.output / "config.json").exists() and not args.overwrite:
-        if load_model(str(args.output)).fingerprint() != saved.fingerprint():
-            raise UserError(f"{args.output} holds another model; choose another --output, or pass --overwrite")
-        return say(f"{args.output} holds this model already")
-    unfinished = args.output / ".unfinished"  # tells what a killed extraction left from a user's own files
-    in_the_way = [
-        *args.output.glob("README.md"),
-        *args.output.glob("tokenizer*.json"),
-        *args.output.glob("*.safetensors"),
-    ]
-    if in_the_way and not (args.overwrite or unfinished.exists()):
-        raise UserError(f"{in_the_way[0]} would be replaced; choose another --output, or pass --overwrite")
+    if (output / "config.json").exists() and not args.overwrite:
+        held = m.load_model(str(output))
+        if held.fingerprint() != saved.fingerprint():
+            raise UserError(f"{output} holds another model; choose another --output, or pass --overwrite")
+        if held.pair or not generator:
+            return say(f"{output} holds this model already")
+    elif not args.overwrite and not (output / ".unfinished").exists():  # which marks what a killed extraction left
+        for pattern in ("README.md", "tokenizer*.json", "*.safetensors", "generator"):
+            for path in output.glob(pattern):
+                raise UserError(f"{path} would be replaced; choose another --output, or pass --overwrite")
 
-    args.output.mkdir(parents=True, exist_ok=True)
-    unfinished.touch()
-    save_model(args.output, saved)
-    unfinished.unlink()
+    output.mkdir(parents=True, exist_ok=True)
+    (output / ".unfinished").touch()
+    for name in ("config.json", "model.safetensors"):  # or another model's generator would pass for this one's
+        (output / "generator" / name).unlink(missing_ok=True)
+    m.save_model(output, saved)
+    if generator:
+        m.save_model(output / "generator", generator)
+    (output / ".unfinished").unlink()
     parameters = sum(weight.numel() for weight in saved.weights.values())
-    say(f"wrote {args.output} from {saved.source}: {parameters:,} parameters")
+    say(f"wrote {output} from {saved.source}: {parameters:,} parameters{', and its generator' if generator else ''}")
+    written = [part for part in state.get("configs", ()) if args.part in (None, part)]
+    if {*written} <= {*m.PARTS} and (rest := [name for name in state["model"] if name.split(".")[0] not in written]):
+        say(f"left out, as no part of that: {', '.join(dict.fromkeys(name.split('.')[0] for name in rest))}")
 
 
 if __name__ == "__main__":

@@ -4,21 +4,22 @@
     python finetune_squad.py --param_checkpoint qa/model --question "Who wrote it?" --context "Ada wrote it."
     python finetune_squad.py --score qa/predictions.json --dev_file squad/dev-v2.0.json
 
-The same command, run again, resumes.
+The same command, run again, resumes. Its first section fine-tunes for any task, and baselines/ uses it too.
 """
 
-import argparse
+import filecmp
+import functools
 import itertools
 import json
 import math
 import re
+import statistics
 import string
 import sys
 import textwrap
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -30,69 +31,311 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from model import (
-    COUNT,
-    LENGTH,
-    UNSPACED,
-    WHOLE,
-    Config,
-    Encoder,
-    FinetuningSettings,
-    Job,
-    Optimizer,
-    Run,
-    SavedModel,
-    Stopped,
-    UserError,
-    as_namespace,
-    check_json_size,
-    checkpoint_contents,
-    clean_exit,
-    each_seed,
-    fingerprint,
-    flag,
-    layerwise_optimizer,
-    learning_rate,
-    linear,
-    list_checkpoints,
-    load_model,
-    mean_over,
-    memory_advice,
-    newest_checkpoint,
-    number,
-    read_checkpoint,
-    read_flags,
-    read_json,
-    read_text,
-    recipe_of,
-    report_medians,
-    save_model,
-    say,
-    shuffled_batches,
-    special_ids,
-    warn_of_unknown,
-    whole_characters,
-    with_defaults,
-    with_dropout,
-    write_result,
-)
+import model as m
+from model import Job, Run, SavedModel, UserError, flag, say
 
-_CPU_PREDICTION_TOKENS = 1024  # a pass; more than in training, since all windows are sorted and so padded less
-_WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
+# ---- Fine-tuning, for any task ---------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(FinetuningSettings):
+class TaskSettings(m.FinetuningSettings):
+    eval_interval: int | None = flag(None, "steps between dev scorings", m.COUNT, free=True, group="the run")
+    keep_best: bool = flag(False, "export the best of those scorings, not the last step")
+    seeds: int | None = flag(None, "train this often, into seed-0 and so on", m.number(int, "[1, 1000]"), free=True)
+    only_model: bool = flag(False, "delete the checkpoints when a run is finished", free=True)
+
+
+class Task:
+    """One seed's model and rows. A subclass is made from the saved model and the job, and settles `job.args`."""
+
+    model: Any  # with an `encoder`
+    rows: Sequence[Any]  # to train on, each with a `length`
+    data: str  # their fingerprint
+    dev: str | None  # that of the rows to score, if there are any
+    info: dict[str, Any]  # what the model folder says of the model
+    metric: str  # the score that --keep_best goes by
+    chance: float  # about the loss of a model that knows nothing
+    pass_tokens = 0  # the most in one pass on a CPU, if not the usual
+    summed = False  # whether a batch's loss is the sum over its rows, as in Google's code, or their mean
+    bias_correction = False
+    whole_batches = True  # whether an epoch is rounded up to whole steps
+
+    def losses(self, network: nn.Module, rows: list[Any]) -> tuple[Tensor, Tensor | None]:
+        """The rows' losses, and if not all of them count in the log, which do."""
+        raise NotImplementedError
+
+    def score(self, write: bool) -> dict[str, Any]:
+        """Of the dev rows. With `write`, their predictions go into the output folder."""
+        raise NotImplementedError
+
+    def predict(self) -> None:
+        """Whatever else the command asks of the finished model."""
+
+    def exported(self) -> dict[str, Tensor]:
+        """The weights for a model folder, as transformers needs them."""
+        return self.model.state_dict()
+
+    def restore(self, saved: SavedModel) -> None:
+        """Take the weights of such a folder."""
+        self.model.load_state_dict(saved.others | saved.weights, strict=False)
+
+    def learnt(self, saved: SavedModel, scores: dict[str, Any]) -> dict[str, Any]:
+        """What the model keeps of its first scoring, besides the scores."""
+        return {}
+
+
+def train(task: Task, job: Job, run: Run, tokenizer: Tokenizer) -> None:
+    args, model, size = job.args, task.model, run.settings["global_batch_size"]
+    config, epoch = model.encoder.config, len(task.rows) / size
+    last = args.num_train_steps or math.ceil(args.epochs * (math.ceil(epoch) if task.whole_batches else epoch))
+    last, micro = max(last, run.saved_step), job.micro_batch(size, config, args.max_seq_length if job.cuda else 1)
+    frozen, scaled = getattr(args, "untunable_depth", 0), job.dtype == torch.float16
+    optimizer = m.layerwise_optimizer(model, args, args.layerwise_decay, scaled, frozen, task.bias_correction)
+    contents = m.checkpoint_contents({"model": config}, tokenizer, task.info)
+    say(f"{last:,} steps of {size} out of {len(task.rows):,} rows at rate {args.lr}; {job.describe()}")
+    say(f"dropout: {config.hidden_dropout_prob} on hidden states, {config.attention_probs_dropout_prob} on attention")
+    if args.compile:
+        job.compile(model, dynamic=True)
+
+    with m.memory_advice("--batch_size", micro):
+        ddp = job.parallel(model.train(), lambda ddp: task.losses(ddp, [task.rows[0]])[0].sum())
+        batches = m.shuffled_batches(task.rows, size, args.seed, run.saved_step)
+        for step in run.steps(job, model, optimizer, last, contents, chance=task.chance):
+            if task.dev and args.eval_interval and step > 0 and step % args.eval_interval == 0:
+                if step > run.saved_step:  # scoring can't be stopped halfway
+                    run.save({"model": model.state_dict()} | optimizer.state_dict())
+                _score_step(task, step, job, run)
+                job.seed_dropout(step)
+            batch, total = next(batches), torch.zeros(2, device=job.device)
+            groups, factor = job.share(batch, micro, task.pass_tokens or max(512, 2**25 // config.hidden_size**2))
+            for group in job.passes(ddp, groups):  # the ranks exchange gradients only in the last of these
+                with job.autocast():
+                    losses, counted = task.losses(ddp, group)
+                (losses.sum() * (factor / (1 if task.summed else size)) * optimizer.loss_scale).backward()
+                total += m.mean_over(losses, counted) * factor
+            lr = m.learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
+            lengths = [row.length for row in batch]
+            run.record({"loss": total}, lr, optimizer.step(lr), sum(lengths), sum(map(config.flops, lengths)))
+
+    info = {}
+    if args.keep_best:
+        _score_step(task, last, job, run)
+        best = m.load_model(str(run.folder / "best"))
+        say(f"keeping the best scoring, that of step {best.info['best_step']}")
+        task.restore(best)
+        info = {"best_step": best.info["best_step"]}
+    run.export(weights=task.exported(), **info)
+
+
+def _score_step(task: Task, step: int, job: Job, run: Run) -> None:
+    """Log the dev set's scores. The best model so far is kept on disk, where a resumed run finds it."""
+    scores, best = _numbers(task.score(write=False)), run.folder / "best" / "config.json"
+    run.log(step, "valid", scores)
+    if job.args.keep_best:
+        to_beat = m.read_json(best)["nanoelectra"]["best_score"] if best.exists() else -math.inf
+        if job.gather(scores[task.metric] > to_beat)[0]:
+            run.export("best", task.exported(), best_step=step, best_score=scores[task.metric])
+
+
+def _numbers(results: dict[str, Any]) -> dict[str, float]:
+    return {name: x for name, x in results.items() if isinstance(x, int | float) and name not in ("lr", "seed")}
+
+
+def finetune(args: Any, make_task: Callable[[SavedModel, Job], Task], script: str) -> None:
+    """Train, score and predict, for each seed, as far as `args.do_train` and `args.do_eval` ask."""
+    _check_plan(args)
+    seeds = range(args.seed, args.seed + (args.seeds or 0))
+    each = [replace(args, seed=seed, output_dir=args.output_dir / f"seed-{seed}") for seed in seeds] or [args]
+    job, start, results = Job(args), functools.cache(lambda: _load_start(args, each)), list[Any]()
+    for job.args in each:
+        if results and job.should_stop():
+            say(f"stopped before seed {job.args.seed}; run the same command to go on")
+            raise m.Stopped
+        results.append(_one_seed(make_task, script, job, start))
+    if args.seeds and all(results):
+        columns = {name: [run[name] for run in results] for name in _numbers(results[0])}
+        medians = {name: statistics.median(column) for name, column in columns.items()}
+        summary = {"mean": {name: statistics.fmean(column) for name, column in columns.items()}}
+        summary["std"] = {name: float(np.std(column, ddof=len(column) > 1)) for name, column in columns.items()}
+        say(f"medians of {len(results)} runs:\n{json.dumps(medians)}")
+        write_result(args.output_dir / "results.json", medians | summary | {"runs": results}, job)
+    if args.do_train:
+        say(f"the model is in {each[0].output_dir / 'model'}{', and likewise for each seed' * (len(each) > 1)}")
+
+
+def _check_plan(args: Any) -> None:
+    """Refuse flags that would be ignored, and an output folder that is someone else's."""
+    folder = args.output_dir
+    if args.do_train and (args.eval_interval or args.keep_best) and not (args.do_eval and args.eval_interval):
+        raise UserError("--keep_best needs --eval_interval, and that needs a dev file and no --do_train alone")
+    if args.do_train and args.seeds and not any(folder.glob("seed-*/settings.json")):
+        m.require_free(folder)
+    if not args.do_train:  # but a training command may be repeated with --do_eval alone
+        own, now = m.notes_of(folder).get("settings", {}) if folder else {}, m.plain_values(vars(args))
+        training = m.recipe_of(TaskSettings(output_dir=folder)).keys() - {"seed"} | {"seeds", "untunable_depth"}
+        ignored = [name for name in args.given if name in training and now[name] != own.get(name)]
+        if ignored := ignored + ["train_file"] * ("train_file" in args.given and not own):
+            raise UserError(f"--{ignored[0]} would be ignored, since nothing is trained; drop it, or pass --do_train")
+
+
+def _load_start(args: Any, each: list[Any]) -> SavedModel:
+    """The model to start from or to use. All seeds get the same weights, even from a run that goes on meanwhile."""
+    names, began = m.start_names(args), m.notes_of(each[0].output_dir).get("start", {}) if args.output_dir else {}
+    if not args.do_train and args.output_dir and (args.output_dir / "model/config.json").exists():
+        own = m.notes_of(args.output_dir).get("settings", {}).get("backbone_path")
+        if not names or (args.backbone_path and own and Path(own).resolve() == Path(args.backbone_path).resolve()):
+            return m.load_model(str(args.output_dir / "model"))
+    if not names and args.model_name and args.model_name.startswith("google_electra_"):
+        names = [f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator"]
+    if not names:
+        raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
+    under_way = args.seeds and "sources" in began and not all((one.output_dir / "FINISHED").exists() for one in each)
+    same_file = under_way and began["names"] == names and Path(began["sources"][0]).exists()
+    saved = m.load_model(began["sources"][0] if same_file else names[0])
+    if under_way and m.fingerprint([saved.fingerprint().encode()]) != began["fingerprint"]:
+        raise UserError(f"{each[0].output_dir} began from other weights ({began['sources'][0]}); give those")
+    return saved
+
+
+def _one_seed(
+    make_task: Callable[[SavedModel, Job], Task], script: str, job: Job, start: Callable[[], SavedModel]
+) -> dict[str, Any]:
+    """Returns the scores, if there are dev rows."""
+    folder, run = job.args.output_dir, None
+    state = m.newest_state(folder) if job.args.do_train else {}
+    if state:  # the run needs nothing else, and its text has passed the checks
+        job.args = replace(m.as_begun(job.args, state, script), allow_unknown=True)
+    saved = m.load_model(state["file"]) if state else start()
+    torch.manual_seed(job.args.seed)
+    task = make_task(replace(saved, info=saved.info | {"resumed": bool(state)}), job)
+    if job.args.do_train:
+        run = Run.open(job, script, task.data, global_batch=32, start=m.start_of(job.args, state, lambda: [start()]))
+        if run.finished:
+            say(f"{folder} is finished, at step {run.saved_step}")
+        else:
+            task.info |= {"hub_model": m.hub_origin([saved]), "trained_length": job.args.max_seq_length}
+            train(task, job, run, saved.tokenizer)
+        saved = m.load_model(str(folder / "model"))
+        task.restore(saved)
+        task.info = saved.info
+    elif folder:
+        _claim(folder, saved, job)
+
+    results, kept = {}, folder and folder / "results.json"
+    if task.dev and run and run.finished and saved.info.get("scored_on") == task.dev and kept.exists():
+        results = m.read_json(kept)
+    if task.dev and not (results and _numbers(results) == saved.info["scores"]):
+        say(f"scoring {saved.source}")
+        results = task.score(write=bool(folder))
+        is_own = folder and Path(saved.source).resolve() == (folder / "model").resolve()
+        if is_own and job.gather("scores" not in saved.info)[0]:
+            saved.info |= {"scores": _numbers(results), "scored_on": task.dev} | task.learnt(saved, results)
+            if job.rank == 0:
+                m.save_model(folder / "model", saved)
+        write_result(kept, results, job)
+    if results:
+        say(json.dumps(_numbers(results)))
+    if run and not run.finished:
+        if results and not job.args.keep_best:  # which has logged the last step's own
+            run.log(run.saved_step, "valid", _numbers(results))
+        run.finish(keep_checkpoints=not job.args.only_model)
+    task.predict()
+    return results
+
+
+@m.users_files()
+def _claim(folder: Path, saved: SavedModel, job: Job) -> None:
+    """A folder's results describe one model: its run's, or else the first that was used there."""
+    mark, holds_run = folder / ".model", (folder / "model/config.json").exists()
+    owner = m.load_model(str(folder / "model")).fingerprint() if holds_run else mark.exists() and mark.read_text()
+    if (owner and owner != saved.fingerprint()) or (not owner and m.list_checkpoints(folder)):
+        raise UserError(f"{folder} holds the results of another model than {saved.source}; choose another --output_dir")
+    if not owner:
+        m.require_free(folder, shadows=False)
+        m.wait_for_ranks()
+    if not owner and job.rank == 0:
+        folder.mkdir(parents=True, exist_ok=True)
+        m.write_text(mark, saved.fingerprint())
+
+
+@m.users_files()
+def write_result(path: Path | None, value: Any, job: Job) -> None:
+    """Rank 0 writes JSON, or an iterator's lines. Other contents that the file had move to a folder earlier-N."""
+    if path is None or job.rank > 0:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    new = path.with_name(f".{path.name}.new")
+    if isinstance(value, Iterator):
+        with m.atomic_write(new) as file:
+            file.writelines(f"{line}\n".encode() for line in value)
+    else:
+        m.write_json(new, value)
+    if path.exists() and not filecmp.cmp(path, new, shallow=False):
+        say(f"the earlier {path.name} is now {path.rename(_folder_for_earlier(path.parent) / path.name)}")
+    new.replace(path)
+
+
+@functools.cache
+def _folder_for_earlier(folder: Path) -> Path:
+    earlier = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
+    earlier.mkdir()
+    return earlier
+
+
+def with_paper_rates(args: Any, config: m.Config) -> Any:
+    """Those of --model_name, or of the preset that is nearest in size."""
+    preset = m.PRESETS[args.model_name or m.nearest_preset(config)]
+    if args.max_seq_length > config.max_position_embeddings:
+        raise UserError(f"the model has {config.max_position_embeddings} positions; lower --max_seq_length to that")
+    return m.with_defaults(args, {"lr": preset.squad_lr, "layerwise_decay": preset.squad_layerwise_decay})
+
+
+def fill(model: nn.Module, saved: SavedModel, job: Job, head: str = "head") -> Any:
+    """Load the weights, and put the model on the job's device. Nothing is scored or predicted with new weights."""
+    new = saved.load_into(model)
+    if new and not job.args.do_train:
+        raise UserError(f"{saved.source} has no trained {head} ({new[0]}); name a fine-tuned model, or train one")
+    if job.args.do_train:
+        say(f"from {saved.source}; new weights: {', '.join(new) or 'none'}")
+    job.choose_kernels(model.to(job.device), job.args.max_seq_length)
+    return model
+
+
+def encode(texts: Iterable[str], tokenizer: Tokenizer, where: object, args: Any) -> Iterator[Any]:
+    """Each text's encoding. At the end, a file that the vocabulary doesn't cover is refused."""
+    counts, texts = Counter[str](), iter(texts)
+    while chunk := list(itertools.islice(texts, 1024)):
+        encodings = tokenizer.encode_batch(chunk, add_special_tokens=False)
+        counts += m.coverage(chunk, encodings, tokenizer)
+        yield from encodings
+    m.require_coverage(counts, where, args.allow_unknown)
+    if counts["stripped"] > counts["characters"] / 100:
+        say(f"{where}: the tokenizer strips a mark from {counts['stripped'] / counts['characters']:.1%} of characters")
+
+
+def not_trained_on(dev: list[Any], training: Iterable[Any], where: object) -> np.ndarray:
+    """Which dev rows to score. If all are training rows, their fit is what was asked for."""
+    seen = set(training)
+    new = np.array([key not in seen for key in dev], bool)
+    if not new.all():
+        fate = "they are left out of the score" if new.any() else "the score shows only the fit"
+        say(f"{where}: {(~new).sum():,} of {len(new):,} rows are also training rows, so {fate}")
+    return new if new.any() else ~new
+
+
+# ---- Settings --------------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(TaskSettings):
     """Each field is a flag. A resumed run must repeat all that aren't marked free."""
 
     qa_head: Literal["paper", "linear"] = flag(None, "default: the model's own, else the paper's", group="the model")
-    untunable_depth: int = flag(0, "if above 0, freeze the embeddings and this many layers", number(int, "[-1, inf)"))
+    untunable_depth: int = flag(0, "above 0, freeze the embeddings and this many layers", m.number(int, "[-1, inf)"))
 
-    train_file: Path = flag(
-        None, "questions to train on: SQuAD, flat records or MRQA", free=True, group="the questions"
-    )
+    train_file: Path = flag(None, "questions to train on: SQuAD, records or MRQA", free=True, group="the questions")
     dev_file: Path = flag(None, "questions to score", free=True)
-    data_dir: Path | None = flag(None, "a folder with train-vVERSION.json and dev-vVERSION.json", free=True)
+    data_dir: Path | None = flag(None, "holds SQuAD's JSON files, or the hub's Parquet files", free=True)
     version: Literal["1.1", "2.0"] = flag(None, "2.0 may answer with nothing (default: by data and model)", free=True)
     predict_file: Path | None = flag(None, "questions to answer without scoring", free=True)
     question: str | None = flag(None, "one question to answer from --context", free=True, metavar="TEXT")
@@ -100,51 +343,46 @@ class Settings(FinetuningSettings):
     score: Path | None = flag(None, "only score these predictions against the dev file", free=True, metavar="FILE")
     overwrite_cache: bool = flag(False, "accepted for GluonNLP's commands; nothing is cached", free=True)
 
-    max_seq_length: int = flag(
-        None,
-        "tokens per row (default: the model's trained length, or 512)",
-        LENGTH,
-        also="--max_seq_len",
-        group="windows",
-    )
-    doc_stride: int | None = flag(None, "step between windows (default: 128, or half a window if that is less)", COUNT)
-    max_query_length: int = flag(None, "tokens kept of a question, at most half a row (default: 64)", COUNT)
+    max_seq_length: int = flag(None, "tokens per row (default: as trained)", m.LENGTH, also="--max_seq_len")
+    doc_stride: int | None = flag(None, "step between windows (default: 128, or less if answers need it)", m.COUNT)
+    max_query_length: int = flag(None, "tokens kept of a question, at most half a row (default: 64)", m.COUNT)
 
-    max_answer_length: int = flag(None, "most tokens in an answer (default: 30)", COUNT, free=True, group="answers")
-    start_top_n: int = flag(20, "starts tried per window", COUNT, free=True)
-    end_top_n: int = flag(20, "ends tried per start", COUNT, free=True)
-    n_best_size: int = flag(20, "answers per question in nbest_predictions.json", WHOLE, free=True)
-    null_threshold: float | None = flag(
-        None, "no answer above this (default: the model's, or 0)", number(float, "[-inf, inf]"), free=True
-    )
-    eval_batch_size: int = flag(32, "most windows per pass in prediction", COUNT, free=True)
+    max_answer_length: int = flag(None, "in tokens (default: 30, or as training needs)", m.COUNT, free=True)
+    start_top_n: int = flag(20, "starts tried per window", m.COUNT, free=True, group="answers")
+    end_top_n: int = flag(20, "ends tried per start", m.COUNT, free=True)
+    n_best_size: int = flag(20, "answers per question in nbest_predictions.json", m.WHOLE, free=True)
+    null_threshold: float | None = flag(None, "no answer above this", m.number(float, "[-inf, inf]"), free=True)
+    eval_batch_size: int = flag(32, "most windows per pass in prediction", m.COUNT, free=True)
     all_evaluate: bool = flag(False, "also score every kept checkpoint", free=True)
-
-    eval_interval: int | None = flag(None, "steps between scorings of the dev set", COUNT, free=True, group="the run")
-    keep_best: bool = flag(False, "export the best of those scorings, not the last step")
     output_dir: Path = flag(None, "the folder for the model, the answers and the scores")
 
 
-# ---- The plan --------------------------------------------------------------------------------------------------------
+def squad_file(args: Settings, split: str) -> Path:
+    """The official file, or else the hub's, whose folder has v2 in its name for SQuAD 2.0."""
+    official = Path(args.data_dir or "", f"{split}-v{args.version or '1.1'}.json")
+    found = sorted(official.parent.glob(f"**/{'validation' if split == 'dev' else split}*.parquet"))
+    if len(found) > 1:
+        found = [file for file in found if ("v2" in str(file.relative_to(official.parent))) == (args.version == "2.0")]
+    return found[0] if len(found) == 1 and not official.exists() else official
 
-_SHAPE_THE_WINDOWS = {"qa_head", "max_seq_length", "doc_stride", "max_query_length"}  # in training and after it
-_SHAPE_THE_ANSWERS = {"start_top_n", "end_top_n", "n_best_size", "null_threshold", "eval_batch_size"}
-_PACE_THE_TRAINING = {"seed", "batch_size", "num_accumulated", "log_interval", "save_interval", "max_saved_ckpt"}
-_PACE_THE_TRAINING |= {"tensorboard", "max_minutes", "compile", "eval_interval"}
 
-
-def _planned(given: dict[str, Any]) -> Settings:
+def _planned(args: Settings) -> Settings:
     """Settle whether to train and to evaluate, and on which files."""
-    args = Settings(**given)
     both = not (args.do_train or args.do_eval or args.score)
     train_file, dev_file = args.train_file, args.dev_file
     if args.data_dir:
-        dev_file = dev_file or args.data_dir / f"dev-v{args.version or '1.1'}.json"
+        if train_file and dev_file:
+            raise UserError("--data_dir would be ignored, since other flags name the files; drop it")
+        dev_file = dev_file or squad_file(args, "dev")
         if args.do_train or (both and not args.param_checkpoint):
-            train_file = train_file or args.data_dir / f"train-v{args.version or '1.1'}.json"
+            train_file = train_file or squad_file(args, "train")
     do_train = bool(args.do_train or (both and train_file))
     do_eval = bool(args.do_eval or args.all_evaluate or (both and dev_file))
 
+    if args.score and (others := {*args.given} - {"score", "dev_file", "data_dir", "version", "do_eval", "gpus"}):
+        raise UserError(f"--{min(others)} would be ignored, since --score only scores a file; drop it")
+    if args.version == "1.1" and args.null_threshold is not None:
+        raise UserError("--null_threshold would be ignored, since --version 1.1 always answers; drop it")
     if not (do_train or do_eval or args.score or args.predict_file or args.question is not None):
         raise UserError("nothing to do: give --train_file, --dev_file, --data_dir, --predict_file or --question")
     if do_train and not train_file:
@@ -153,86 +391,11 @@ def _planned(given: dict[str, Any]) -> Settings:
         raise UserError("scoring needs --dev_file or --data_dir")
     if (do_train or args.predict_file or args.all_evaluate) and not args.output_dir:
         raise UserError("give --output_dir, for the results")
-    if args.all_evaluate and not (do_train or list_checkpoints(args.output_dir)):
+    if args.all_evaluate and not (do_train or m.list_checkpoints(args.output_dir)):
         raise UserError(f"--all_evaluate finds no checkpoints in {args.output_dir}; give a fine-tuning run's folder")
-    if do_train and (args.eval_interval or args.keep_best) and not (do_eval and args.eval_interval):
-        raise UserError("--keep_best needs --eval_interval, and that needs a dev file and no --do_train alone")
     if (args.question is None) != (args.context is None):
         raise UserError("--question and --context go together")
     return replace(args, do_train=do_train, do_eval=do_eval, train_file=train_file, dev_file=dev_file)
-
-
-def _finished_recipe(args: Settings) -> dict[str, Any]:
-    """The settings that made the output folder's model. A training command may be repeated with --do_eval alone."""
-    if args.do_train or not args.output_dir or not (args.output_dir / "model" / "config.json").exists():
-        return {}
-    recipe = read_json(args.output_dir / "model" / "config.json").get("nanoelectra", {}).get("settings")
-    if not recipe and (file := newest_checkpoint(args.output_dir)):
-        recipe = read_checkpoint(file, verify=False)["settings"]
-    return recipe or {"backbone_path": None}
-
-
-def _model_source(args: Settings, finished: dict[str, Any]) -> str:
-    if finished and not args.param_checkpoint:
-        named, started_from = args.backbone_path, finished.get("backbone_path")
-        if not named or (started_from and Path(named).resolve() == Path(started_from).resolve()):
-            return str(args.output_dir / "model")
-    return args.model_source(args.do_train)
-
-
-def _refuse_ignored(given: dict[str, Any], args: Settings, finished: dict[str, Any]) -> None:
-    """A flag that the plan can't honour is an error. One that couldn't have changed a result gets a note."""
-
-    def refuse(names: set[str], reason: str) -> None:
-        if names := names & given.keys():
-            raise UserError(f"--{min(names)} would be ignored, since {reason}; drop it, or run two commands")
-
-    if args.score:
-        refuse(
-            given.keys() - {"score", "dev_file", "data_dir", "version", "do_eval", "gpus"}, "--score only scores a file"
-        )
-    if args.data_dir and not {args.train_file, args.dev_file} - {given.get("train_file"), given.get("dev_file")}:
-        refuse({"data_dir"}, "other flags name the files")
-    if args.version == "1.1":
-        refuse({"null_threshold"}, "--version 1.1 always answers")
-    idle = {"overwrite_cache"} | ({"epochs"} if args.num_train_steps else set())
-    if not args.do_train:
-        recipe = recipe_of(args)
-        training = recipe.keys() - _SHAPE_THE_WINDOWS - _PACE_THE_TRAINING - {"backbone_path", "param_checkpoint"}
-        repeated = {name for name in finished if recipe.get(name) == finished[name]}
-        ignored = (training - repeated) | {"seeds"} | (set() if finished else {"train_file"})
-        refuse(ignored, "nothing is trained without --do_train and questions for it")
-        idle |= set() if finished else _PACE_THE_TRAINING
-    elif not args.do_eval:  # as in a command that is to be repeated with --do_eval
-        answers = args.predict_file or args.question is not None
-        idle |= {"dev_file"} | (set() if answers else _SHAPE_THE_ANSWERS)
-    for name in sorted(idle & given.keys()):
-        say(f"note: --{name} has no effect in this command")
-
-
-def _resolved(args: Settings, saved: SavedModel, labelled: list["Question"]) -> Settings:
-    """Settle the flags that depend on the model or the data."""
-    config = saved.config
-    trained = saved.info.get("trained_length", min(512, config.max_position_embeddings))
-    may_abstain = args.null_threshold is not None or ("null_threshold" in saved.info and not args.do_train)
-    unanswerable = not all(question.answers for question in labelled)
-    defaults: dict[str, Any] = {name: saved.info.get(name, default) for name, default in _WINDOW_DEFAULTS.items()}
-    defaults |= args.preset_rates(config) | {"max_seq_length": max(8, trained)}
-    defaults["qa_head"] = "linear" if "head.qa_outputs.bias" in saved.weights else "paper"
-    defaults["version"] = "2.0" if may_abstain or unanswerable else "1.1"
-    args = with_defaults(args, defaults)
-
-    if args.max_seq_length > config.max_position_embeddings:
-        raise UserError(
-            f"{saved.source} has {config.max_position_embeddings} positions; lower --max_seq_length to that"
-        )
-    if config.type_vocab_size < 2:
-        raise UserError(f"{saved.source} has one token type, and a question with its passage needs two; use another")
-    if args.max_seq_length > trained:
-        say(f"warning: {saved.source} was trained at length {trained}, so positions beyond that were never trained")
-    if args.version == "1.1" and unanswerable:
-        say("warning: some questions have no answer, and with --version 1.1 the model always gives one")
-    return args
 
 
 # ---- Questions -------------------------------------------------------------------------------------------------------
@@ -249,14 +412,14 @@ class Question:
 
 def _json_values(path: Path) -> Iterator[Any]:
     """The one value in a JSON file, or the many in JSON Lines."""
-    text, decoder, content = read_text(path), json.JSONDecoder(strict=False), re.compile(r"[^\s\ufeff]")
+    text, decoder, content = m.read_text(path), json.JSONDecoder(strict=False), re.compile(r"[^\s\ufeff]")
     end = checked = 0
     while match := content.search(text, end):
         if match.start() >= checked:  # up to the next line that starts a record
             checked = text.find("\n{", match.start()) % (len(text) + 1)
             if text[max(0, checked - 99) : checked].rstrip()[-1:] not in ("}", "]"):  # the value goes on past it
                 checked = len(text)
-            check_json_size(text, path, match.start(), checked)
+            m.check_json_size(text, path, match.start(), checked)
         try:
             value, end = decoder.raw_decode(text, match.start())
         except (ValueError, RecursionError) as error:
@@ -270,7 +433,7 @@ def _field(record: Any, name: str, kind: type, where: str) -> Any:
             f"{where} needs the field {name!r}, a {'list' if kind is list else 'string'}. A file holds "
             "SQuAD's nested JSON, MRQA, or records with question, context and answers"
         )
-    return whole_characters(record[name]) if kind is str else record[name]
+    return m.whole_characters(record[name]) if kind is str else record[name]
 
 
 def _flatten(node: Any, where: str, depth: int = 0) -> Iterator[tuple[str, Any, str]]:
@@ -294,6 +457,8 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
         return None, None
     texts: list[Any]
     try:
+        if isinstance(answers, str) and re.fullmatch(r"(?s)\s*(\[\s*(['\"{].*)?\]|\{\s*['\"].*\})\s*", answers):
+            raise ValueError  # a list that a round trip through CSV has turned into text
         if isinstance(answers, dict):  # the datasets library's columns, or one answer
             texts, starts = (x if isinstance(x, list) else [x] for x in (answers["text"], answers.get("answer_start")))
         elif record.get("detected_answers"):  # MRQA: the span to train on, then every accepted spelling
@@ -304,7 +469,7 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
             items = [answer if isinstance(answer, dict) else {"text": answer} for answer in listed]
             texts, starts = [item["text"] for item in items], [item.get("answer_start") for item in items]
         start = int(float(starts[0])) if starts and starts[0] not in (None, "") else None
-        texts = [whole_characters(str(text) if type(text) in (int, float) else text) for text in texts if text != ""]
+        texts = [m.whole_characters(str(text) if type(text) in (int, float) else text) for text in texts if text != ""]
         if not texts and record.get("is_impossible") is False:
             texts = [""]  # an empty answer, which is rejected later
         return texts, start
@@ -315,7 +480,7 @@ def _parse_answers(record: dict[str, Any], where: str) -> tuple[list[str] | None
 
 
 def read_questions(path: Path, labelled: bool) -> list[Question]:
-    values = _json_values(path)
+    values = m.parquet_records(path) if m.is_parquet(path) else _json_values(path)
     first = list(itertools.islice(values, 2))
     questions: dict[str, Question] = {}
     for where, record, context in _flatten(first[0] if len(first) == 1 else itertools.chain(first, values), str(path)):
@@ -326,10 +491,7 @@ def read_questions(path: Path, labelled: bool) -> list[Question]:
             raise UserError(f"{where} repeats the id {id_!r}; give each question an id of its own")
         questions[id_] = Question(id_, text, context, *_parse_answers(record, where))
         if labelled and questions[id_].answers is None:
-            raise UserError(
-                f"{where} has no field 'answers', so it is unlabelled. Give it one ([] if it has no "
-                "answer), or use the file with --predict_file"
-            )
+            raise UserError(f"{where} has no field 'answers'; give it one, [] for none, or use --predict_file")
     if not questions:
         raise UserError(f"{path} holds no questions; check the file")
     return list(questions.values())
@@ -340,7 +502,7 @@ _ALSO_BY_CHARACTERS = re.compile("[\u0f00-\u109f\u1780-\u17ff\u1100-\u11ff\uac00
 
 def _by_characters(text: str) -> bool:
     """Whether the script has no spaces between words or, as Korean, none before their particles."""
-    return bool(UNSPACED.search(text) or _ALSO_BY_CHARACTERS.search(text))
+    return bool(m.UNSPACED.search(text) or _ALSO_BY_CHARACTERS.search(text))
 
 
 def _inside_a_word(text: str, place: int) -> bool:
@@ -359,12 +521,6 @@ def _answer_span(context: str, answer: str, start: int | None) -> tuple[int, int
         if spans := [span for span in found if not any(_inside_a_word(context, edge) for edge in span)]:
             return min(spans, key=lambda span: abs(span[0] - (start or 0)))
     return None
-
-
-def find_answer(context: str, answer: str, start: int | None) -> int | None:
-    """Where the answer starts. None if the passage doesn't hold it."""
-    span = _answer_span(context, answer, start)
-    return span[0] if span else None
 
 
 # ---- Windows ---------------------------------------------------------------------------------------------------------
@@ -386,25 +542,15 @@ class Window(NamedTuple):
         return len(self.prefix) + len(self.passage) + 1
 
 
-_VERDICTS = ("good", "repaired", "rejected")  # always reported; the other fates only where they occur
-_FATES = (
-    *_VERDICTS,
-    "inside a token",
-    "unanswerable",
-    "unlabelled",
-    "in no window",
-    "over --max_answer_length",
-    "to a cut question",
-)
-
-
 def make_windows(
-    questions: list[Question], tokenizer: Tokenizer, args: Settings
+    questions: list[Question], tokenizer: Tokenizer, args: Settings, where: object = "the question"
 ) -> tuple[list[Window], dict[str, list[str]]]:
     """Every question's windows, and the ids of the questions by what became of their first answer."""
-    special = special_ids(tokenizer)
-    tokens = _tokenize([text for question in questions for text in (question.context, question.text)], tokenizer)
-    windows, fates = [], {fate: list[str]() for fate in _FATES}
+    special, windows = m.special_ids(tokenizer), []
+    texts = list(dict.fromkeys(text for question in questions for text in (question.context, question.text)))
+    encodings = zip(texts, encode(texts, tokenizer, where, args), strict=True)
+    tokens = {text: (np.array(encoding.ids, np.int32), _offsets(text, encoding)) for text, encoding in encodings}
+    fates: dict[str, list[str]] = {"good": [], "repaired": [], "rejected": []}
     for index, question in enumerate(questions):
         (whole_query, _), (ids, offsets) = tokens[question.text], tokens[question.context]
         query = whole_query[: min(args.max_query_length, args.max_seq_length // 2)]
@@ -419,24 +565,14 @@ def make_windows(
             part, shift = slice(begin, begin + room), len(prefix) - begin
             start, end = (span[0] + shift, span[-1] + shift) if begin in holders else (0, 0)
             windows.append(Window(index, prefix, ids[part], offsets[part], owners[part] == begin, start, end))
-        fates[fate].append(question.id)
-        if len(query) < len(whole_query):
-            fates["to a cut question"].append(question.id)
-        if span and not holders:
-            fates["in no window"].append(question.id)
-        if len(span) > args.max_answer_length:
-            fates["over --max_answer_length"].append(question.id)
+        troubles = {
+            "to a cut question": len(query) < len(whole_query),
+            "in no window": span and not holders,
+            "over --max_answer_length": len(span) > args.max_answer_length,
+        }
+        for name in [fate, *filter(troubles.get, troubles)]:
+            fates.setdefault(name, []).append(question.id)
     return windows, fates
-
-
-def _tokenize(texts: list[str], tokenizer: Tokenizer) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The ids and offsets of each distinct text."""
-    texts, tokens = list(dict.fromkeys(texts)), {}
-    for first in range(0, len(texts), 1024):
-        chunk = texts[first : first + 1024]
-        for text, encoding in zip(chunk, tokenizer.encode_batch(chunk, add_special_tokens=False), strict=True):
-            tokens[text] = np.array(encoding.ids, np.int32), _offsets(text, encoding)
-    return tokens
 
 
 def _owners(tokens: int, begins: range, room: int) -> np.ndarray:
@@ -457,7 +593,8 @@ def _offsets(text: str, encoding: Any) -> np.ndarray:
     if not text.isascii():
         for offset, following in zip(offsets, [*offsets[1:, 0], len(text)], strict=False):
             for c in text[offset[1] : following]:
-                if unicodedata.category(c)[0] != "M" and not "\u1160" <= c <= "\u11ff":  # the rest of a Hangul syllable
+                ends_syllable = "\u1160" <= c <= "\u11ff" or c in "\uff9e\uff9f"  # in Hangul, or half-width kana
+                if unicodedata.category(c)[0] != "M" and not ends_syllable:
                     break
                 offset[1] += 1
     return offsets
@@ -480,22 +617,22 @@ def _answer_tokens(question: Question, offsets: np.ndarray) -> tuple[str, range]
 
 
 def _checked_windows(
-    path: Path, questions: list[Question], tokenizer: Tokenizer, args: Settings, training: bool = False
+    path: Path, questions: list[Question], tokenizer: Tokenizer, job: Job, training: bool
 ) -> list[Window]:
-    windows, fates = make_windows(questions, tokenizer, args)
-    counts = ", ".join(f"{len(ids):,} {fate}" for fate, ids in fates.items() if ids or fate in _VERDICTS)
+    args = job.args
+    windows, fates = make_windows(questions, tokenizer, args, path)
+    counts = ", ".join(f"{len(ids):,} {fate}" for fate, ids in fates.items())
     say(f"{path}: {len(questions):,} questions in {len(windows):,} windows; answers: {counts}")
-    warn_of_unknown((window.passage for window in windows), tokenizer, path)
     if not (training and (rejected := fates["rejected"])):
         return windows
     named = " ".join(textwrap.shorten(id_, 60) for id_ in rejected[:10])
     if len(rejected) > 10:
-        write_result(args.output_dir / "rejected.json", rejected)
+        write_result(args.output_dir / "rejected.json", rejected, job)
         named += f" and {len(rejected) - 10:,} more, all listed in {args.output_dir / 'rejected.json'}"
-    allowed = len(questions) - 1 if list_checkpoints(args.output_dir) else sum(bool(q.answers) for q in questions) / 2
+    allowed = len(questions) - 1 if m.list_checkpoints(args.output_dir) else sum(bool(q.answers) for q in questions) / 2
     if len(rejected) > allowed:  # a run that is under way goes on
         raise UserError(f"most answers in {path} are not in their passages ({named}); check 'answers' and 'context'")
-    say(f"warning: left out of training, as their answers are not in their passages: {named}")
+    say(f"left out of training, as their answers are not in their passages: {named}")
     left_out = set(rejected)
     return [window for window in windows if questions[window.question].id not in left_out]
 
@@ -508,7 +645,7 @@ class Batch(NamedTuple):
     ends: Tensor  # [rows]
 
 
-def collate(windows: list[Window], sep: int, job: Job[Settings]) -> Batch:
+def collate(windows: list[Window], sep: int, job: Job) -> Batch:
     """Pad to the longest of these windows only."""
     lengths = np.array([window.length for window in windows])
     ids = np.full((len(windows), lengths.max()), sep, np.int64)  # attention never reaches the spare ones
@@ -530,9 +667,9 @@ class PaperHead(nn.Module):
     def __init__(self, hidden: int) -> None:
         super().__init__()
         xavier = nn.init.xavier_uniform_
-        self.start = linear(hidden, 1, xavier)
-        self.end_hidden, self.end_out = linear(2 * hidden, 512, xavier), linear(512, 1, xavier)
-        self.answerable_hidden, self.answerable_out = linear(2 * hidden, 512, xavier), linear(512, 1, xavier)
+        self.start = m.linear(hidden, 1, xavier)
+        self.end_hidden, self.end_out = m.linear(2 * hidden, 512, xavier), m.linear(512, 1, xavier)
+        self.answerable_hidden, self.answerable_out = m.linear(2 * hidden, 512, xavier), m.linear(512, 1, xavier)
 
     def start_logits(self, x: Tensor) -> Tensor:
         return self.start(x)[..., 0]
@@ -540,7 +677,8 @@ class PaperHead(nn.Module):
     def end_logits(self, x: Tensor, starts: Tensor) -> Tensor:
         """[rows, starts, length]. A linear map of two joined states is a sum of two maps, each computed once."""
         of_start, of_token = self.end_hidden.weight.chunk(2, 1)
-        at_starts = F.linear(x.take_along_dim(starts[..., None], 1), of_start, self.end_hidden.bias)
+        index = starts[..., None].expand(-1, -1, x.shape[-1])  # take_along_dim would compile anew for every shape
+        at_starts = F.linear(x.gather(1, index), of_start, self.end_hidden.bias)
         return self.end_out(F.gelu(at_starts[:, :, None] + F.linear(x, of_token)[:, None]))[..., 0]
 
     def no_answer_logit(self, x: Tensor, start_logits: Tensor) -> Tensor:
@@ -553,7 +691,7 @@ class LinearHead(nn.Module):
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.qa_outputs = linear(hidden, 2, nn.init.xavier_uniform_)
+        self.qa_outputs = m.linear(hidden, 2, nn.init.xavier_uniform_)
 
     def start_logits(self, x: Tensor) -> Tensor:
         return self.qa_outputs(x)[..., 0]
@@ -567,13 +705,14 @@ class Beams(NamedTuple):
     start_log_probs: Tensor
     ends: Tensor  # [rows, top starts, top ends]
     end_log_probs: Tensor
-    no_answer: Tensor  # [rows], high if the window seems to hold no answer
+    no_answer: Tensor  # [rows]: the paper's logit of "no answer", or the linear head's logit of [CLS]
+    normaliser: Tensor  # [rows], which turns the linear head's log-probability of a span into its logit
 
 
 class Reader(nn.Module):
-    def __init__(self, config: Config, qa_head: str) -> None:
+    def __init__(self, config: m.Config, qa_head: str) -> None:
         super().__init__()
-        self.encoder = Encoder(config)
+        self.encoder = m.Encoder(config)
         self.head = PaperHead(config.hidden_size) if qa_head == "paper" else LinearHead(config.hidden_size)
 
     def _encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -594,46 +733,40 @@ class Reader(nn.Module):
         return losses
 
     def beams(self, batch: Batch, top_starts: int, top_ends: int) -> Beams:
-        return self._search(batch, top_starts, top_ends)[0]
-
-    def _search(self, batch: Batch, top_starts: int, top_ends: int) -> tuple[Beams, Tensor, Tensor]:
-        """Also, for the linear head, each row's logit of "no answer", and what turns a span's score into its logit."""
         x, start_logits, penalty = self._encode(batch)
-        start_log_probs = start_logits.log_softmax(-1)
-        start = start_log_probs.topk(min(top_starts, x.shape[1]))
+        start = start_logits.log_softmax(-1).topk(min(top_starts, x.shape[1]))
         end_logits = self.head.end_logits(x, start.indices) + penalty[:, None]
-        end_log_probs = end_logits.log_softmax(-1)
-        end = end_log_probs.topk(min(top_ends, x.shape[1]))
+        end = end_logits.log_softmax(-1).topk(min(top_ends, x.shape[1]))
         if isinstance(self.head, PaperHead):
             no_answer = self.head.no_answer_logit(x, start_logits)
-        else:  # from this row's logits alone; `predict` knows which spans are valid
-            no_answer = start_log_probs[:, 0] - start_log_probs[:, 1:].amax(1)
-            no_answer += end_log_probs[:, 0, 0] - end_log_probs[:, 0, 1:].amax(1)
-        beams = Beams(start.indices, start.values, end.indices, end.values, no_answer)
-        return (
-            beams,
-            start_logits[:, 0] + end_logits[:, 0, 0],
-            start_logits.logsumexp(1) + end_logits[:, 0].logsumexp(1),
-        )
+        else:
+            no_answer = start_logits[:, 0] + end_logits[:, 0, 0]
+        normaliser = start_logits.logsumexp(1) + end_logits[:, 0].logsumexp(1)
+        return Beams(start.indices, start.values, end.indices, end.values, no_answer, normaliser)
 
 
-def make_optimizer(model: Reader, args: Settings, scale_loss: bool) -> Optimizer:
-    return layerwise_optimizer(model, args, args.layerwise_decay, scale_loss, args.untunable_depth)
+def _linear_stand_in(model: Reader, windows: Sequence[Window], sep: int, job: Job) -> dict[str, Tensor]:
+    """transformers has only the linear head. Fit one to the finished encoder's states on some training windows."""
+    hidden, tokens = model.encoder.config.hidden_size, np.mean([window.length for window in windows])
+    sample = next(m.shuffled_batches(windows, int(min(len(windows), 2048, 2**27 / hidden / tokens)), 0, 0))
+    batches = [collate(group, sep, job) for group in job.by_length(sample, job.args.eval_batch_size, 4096)]
+    with torch.no_grad(), job.autocast(), m.evaluating(model):
+        states = [model.encoder(*batch[:3]).float() for batch in batches]
+    weight = torch.zeros(2, hidden, device=job.device, requires_grad=True)
+    solver = torch.optim.LBFGS([weight], max_iter=40, line_search_fn="strong_wolfe")
 
+    def loss() -> Tensor:
+        solver.zero_grad()
+        total = 0.5 * weight.square().sum()
+        for x, batch in zip(states, batches, strict=True):
+            logits = F.linear(x, weight).masked_fill(~batch.real[..., None], -math.inf)  # [rows, length, 2]
+            total = total + F.cross_entropy(logits, torch.stack([batch.starts, batch.ends], 1), reduction="sum")
+        total.backward()
+        return total.detach()
 
-def _build_reader(saved: SavedModel, job: Job[Settings], training: bool = False) -> Reader:
-    args = job.args
-    torch.manual_seed(args.seed)
-    model = Reader(with_dropout(saved.config, args), args.qa_head)
-    new = saved.load_into(model)
-    if new and not training:
-        raise UserError(
-            f"{saved.source} has no trained {args.qa_head} head; name a fine-tuned model, or give --train_file"
-        )
-    if training:
-        say(f"from {saved.source}; new weights: {', '.join(new) or 'none'}")
-    job.choose_kernels(model, args.max_seq_length)
-    return model.to(job.device)
+    solver.step(loss)
+    layout = LinearHead(hidden).state_dict(prefix="head.")
+    return {name: weight.detach() if x.ndim == 2 else 0 * x for name, x in layout.items()}
 
 
 # ---- Answers and scores ----------------------------------------------------------------------------------------------
@@ -651,11 +784,12 @@ class Prediction(NamedTuple):
 
 
 def decode(window: Window, beams: Beams, max_answer_length: int, keep: int) -> list[Answer]:
-    """The best spans in one row's beams that lie in the passage and start where this window has the most context."""
+    """The best spans in one row's beams that lie in the passage, where this window has the most context."""
     starts, ends = beams.starts.numpy()[:, None] - len(window.prefix), beams.ends.numpy() - len(window.prefix)
     starts = np.broadcast_to(starts, ends.shape)
     valid = (starts >= 0) & (starts <= ends) & (ends < len(window.passage)) & (ends - starts < max_answer_length)
-    valid[valid] = window.owned[starts[valid]]
+    anchors = starts if max_answer_length <= 30 else (starts + ends) // 2  # BERT's rule would lose long answers
+    valid[valid] = window.owned[anchors[valid]]
     scores = (beams.start_log_probs[:, None] + beams.end_log_probs).numpy()[valid]
     best = np.argsort(-scores, kind="stable")[:keep]
     spans = window.offsets[starts[valid][best], 0].tolist(), window.offsets[ends[valid][best], 1].tolist()
@@ -663,35 +797,26 @@ def decode(window: Window, beams: Beams, max_answer_length: int, keep: int) -> l
 
 
 @torch.inference_mode()
-def predict(model: Reader, windows: list[Window], sep: int, job: Job[Settings]) -> list[Prediction]:
+def predict(model: Reader, windows: list[Window], sep: int, job: Job) -> list[Prediction]:
     """One prediction per question, on every rank. Each rank reads its own share of the questions."""
     args, keep = job.args, max(1, job.args.n_best_size)
-    found: dict[int, Prediction] = {}
-    logits: dict[int, tuple[float, float]] = {}
     mine = [window for window in windows if window.question % job.world == job.rank]
-    model.eval()
-    passes = job.by_length(mine, args.eval_batch_size, _CPU_PREDICTION_TOKENS)
+    answers: dict[int, list[Answer]] = {window.question: [] for window in mine}
+    lowest_null, best_logit = dict.fromkeys(answers, math.inf), dict.fromkeys(answers, -1000.0)
+    passes = job.by_length(mine, args.eval_batch_size, 1024)
     for group in tqdm(passes, "predicting", disable=True if job.rank else None, leave=False):
-        with job.autocast(), memory_advice("--eval_batch_size", args.eval_batch_size):
-            inputs = (collate(group, sep, job), args.start_top_n, args.end_top_n)
-            if isinstance(model.head, LinearHead):
-                beams, nulls, shifts = model._search(*inputs)
-            else:
-                beams = model.beams(*inputs)
-                nulls = shifts = beams.no_answer
-        if not (beams.no_answer + shifts).isfinite().all():
+        with job.autocast(), m.evaluating(model), m.memory_advice("--eval_batch_size", args.eval_batch_size):
+            beams = model.beams(collate(group, sep, job), args.start_top_n, args.end_top_n)
+        if not (beams.no_answer + beams.normaliser).isfinite().all():
             raise UserError("the model's scores are not finite; try --dtype float32, or fine-tune with a lower --lr")
-        rows = map(Beams, *(x.cpu() for x in beams))
-        for window, row, null, shift in zip(group, rows, nulls.tolist(), shifts.tolist(), strict=True):
-            answers, no_answer = found.get(index := window.question, ([], math.inf))
-            new = decode(window, row, args.max_answer_length, keep)
-            no_answer = min(no_answer, float(row.no_answer))
-            if isinstance(model.head, LinearHead):  # BERT's rule: the lowest null against the best valid span
-                lowest, best = logits.get(index, (math.inf, -1000.0))
-                lowest, best = logits[index] = min(lowest, null), max(best, new[0].score + shift if new else best)
-                no_answer = lowest - best
-            found[index] = Prediction(sorted(answers + new, reverse=True)[:keep], no_answer)
-    shares = job.gather(found)
+        for window, row in zip(group, map(Beams, *(x.cpu() for x in beams)), strict=True):
+            index, new = window.question, decode(window, row, args.max_answer_length, keep)
+            answers[index] = sorted(answers[index] + new, reverse=True)[:keep]
+            lowest_null[index] = min(lowest_null[index], float(row.no_answer))
+            if new:
+                best_logit[index] = max(best_logit[index], new[0].score + float(row.normaliser))
+    by_bert = isinstance(model.head, LinearHead)  # whose rule sets the lowest null against the best valid span
+    shares = job.gather({i: Prediction(answers[i], lowest_null[i] - by_bert * best_logit[i]) for i in answers})
     return [shares[index % job.world][index] for index in range(windows[-1].question + 1)]
 
 
@@ -776,204 +901,153 @@ def best_thresholds(questions: list[Question], predictions: list[Prediction]) ->
     return results
 
 
-# ---- Training --------------------------------------------------------------------------------------------------------
+# ---- The task and the command ----------------------------------------------------------------------------------------
 
 
-def train_step(
-    ddp: nn.Module,
-    optimizer: Optimizer,
-    windows: list[Window],
-    micro: int,
-    lr: float,
-    sep: int,
-    job: Job[Settings],
-    cpu_tokens: int = 512,
-) -> tuple[Tensor, Tensor]:
-    """One update from a global batch. Returns this rank's part of the mean loss, and the gradient's norm."""
-    groups, factor = job.share(windows, micro, cpu_tokens)
-    total = torch.zeros((), device=job.device)
-    for group in job.passes(ddp, groups):
-        with job.autocast():
-            loss = ddp(collate(group, sep, job)).sum() * (factor / len(windows))
-        (loss * optimizer.loss_scale).backward()
-        total += loss.detach()
-    return total / job.world, optimizer.step(lr)
+class QuestionAnswering(Task):
+    whole_batches = False
 
+    def __init__(self, files: dict[str, list[Question]], saved: SavedModel, job: Job) -> None:
+        training, self.questions, self.test = files["train"], files["dev"], files["test"]
+        job.args = args = _with_defaults(job.args, saved, training, self.questions)
+        self.job, self.tokenizer, self.sep = job, saved.tokenizer, m.special_ids(saved.tokenizer).sep
+        self.info, self.chance = dict(saved.info), math.log(args.max_seq_length) + 1
+        self.dev = m.fingerprint([repr(self.questions).encode()]) if self.questions else None
+        if self.questions:
+            self.windows = _checked_windows(args.dev_file, self.questions, saved.tokenizer, job, training=False)
+            keys = [[(q.text, q.context) for q in part] for part in (self.questions, [] if args.data_dir else training)]
+            self.scored = np.flatnonzero(not_trained_on(keys[0], keys[1], args.dev_file))
+        self.test_windows = make_windows(self.test, saved.tokenizer, args, args.predict_file)[0]
+        if args.do_train:
+            self.rows = _checked_windows(args.train_file, training, saved.tokenizer, job, training=True)
+            self.data = _fingerprint(self.rows, training, saved, args)
+            self.info = {name: getattr(args, name) for name in ("qa_head", *_WINDOW_DEFAULTS)}
+            self.info["data"] = {"training questions": len({window.question for window in self.rows})}
+            self.info |= {"null_threshold": 0.0} if args.version == "2.0" else {}
+        self.model = fill(Reader(m.with_dropout(saved.config, args), args.qa_head), saved, job, f"{args.qa_head} head")
 
-def train(
-    model: Reader,
-    tokenizer: Tokenizer,
-    windows: list[Window],
-    job: Job[Settings],
-    run: Run,
-    dev: tuple[list[Question], list[Window]] | None = None,
-) -> bool:
-    """Fine-tune and write the model folder. False if told to stop first."""
-    args, config = job.args, model.encoder.config
-    global_batch = run.settings["global_batch_size"]
-    sep = special_ids(tokenizer).sep
-    last = max(run.saved_step, args.num_train_steps or math.ceil(args.epochs * len(windows) / global_batch))
-    micro = job.micro_batch(global_batch, config, args.max_seq_length)
-    cpu_tokens = max(512, 2**25 // config.hidden_size**2)  # for a narrow model, a pass costs more than its padding
-    optimizer = make_optimizer(model, args, scale_loss=job.dtype == torch.float16)
-    contents = checkpoint_contents({"reader": config}, tokenizer, _info(windows, args))
-    say(f"{last:,} steps of {global_batch} windows at rate {args.lr}; {job.describe()}")
-    say(f"dropout: {config.hidden_dropout_prob} on hidden states, {config.attention_probs_dropout_prob} on attention")
-    if args.compile:
-        job.compile(model, dynamic=True)
+    def losses(self, network: nn.Module, rows: list[Window]) -> tuple[Tensor, None]:
+        return network(collate(rows, self.sep, self.job)), None
 
-    with memory_advice("--batch_size", micro), suppress(Stopped):
-        network = job.parallel(model, lambda ddp: ddp(collate(windows[:1], sep, job)).sum())
-        batches = shuffled_batches(windows, global_batch, args.seed, run.saved_step)
-        for step in run.steps(job, model, optimizer, last, contents):
-            if dev and args.eval_interval and step > 0 and step % args.eval_interval == 0:
-                _score_step(model, *dev, sep, step, job, run)
-            lr = learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
-            batch = next(batches)
-            loss, norm = train_step(network, optimizer, batch, micro, lr, sep, job, cpu_tokens)
-            lengths = [window.length for window in batch]
-            run.record({"loss": mean_over(loss * job.world)}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
-        run.export()
-        if dev and args.keep_best:
-            _score_step(model, *dev, sep, last, job, run)
-            best = load_model(str(run.folder / "best"))
-            say(f"keeping the best scoring, that of step {best.info['best_step']}")
-            model.load_state_dict(best.weights)
-            run.export(best_step=best.info["best_step"])
-        return True
-    return False
+    def exported(self) -> dict[str, Tensor]:
+        weights = self.model.state_dict()
+        if isinstance(self.model.head, PaperHead):
+            weights |= _linear_stand_in(self.model, self.rows, self.sep, self.job)
+        return weights
 
+    def _threshold(self, scored: Sequence[Question] = ()) -> float:
+        """No score rests on a threshold that was tuned on its own passages, or on ones that weren't recorded."""
+        args, tuned_on = self.job.args, self.info.get("threshold_passages")
+        if args.version == "1.1" or args.null_threshold is not None:
+            return math.inf if args.version == "1.1" else args.null_threshold
+        flatters = scored and (tuned_on is None or _passages(scored) & set(tuned_on.split()))
+        return 0.0 if flatters else self.info.get("null_threshold", 0.0)
 
-def _score_step(
-    model: Reader, questions: list[Question], windows: list[Window], sep: int, step: int, job: Job[Settings], run: Run
-) -> None:
-    """Log the dev set's scores. The best model so far is kept on disk, where a resumed run finds it."""
-    run.checkpoint()  # scoring can't be stopped halfway
-    scores = _scores(questions, predict(model, windows, sep, job), _threshold({}, job.args), job.args)
-    model.train()
-    run.log(step, "valid", scores)
-    if job.args.keep_best:
-        best, reached = run.folder / "best" / "config.json", scores[_main_metric(scores)]
-        record = read_json(best)["nanoelectra"] if best.exists() else {}
-        beaten = record.get("settings") != run.settings or reached > record["best_score"]
-        if job.gather(beaten)[0]:
-            run.export("best", best_step=step, best_score=reached)
-
-
-def _info(windows: list[Window], args: Settings) -> dict[str, Any]:
-    """What the model folder says of the model."""
-    info = {"base_model": args.backbone_path or args.param_checkpoint or args.model_name, "qa_head": args.qa_head}
-    sizes = {"training questions": len({window.question for window in windows}), "training windows": len(windows)}
-    answering = {name: getattr(args, name) for name in _WINDOW_DEFAULTS} | {"trained_length": args.max_seq_length}
-    return info | answering | {"data": sizes} | ({"null_threshold": 0.0} if args.version == "2.0" else {})
-
-
-# ---- The command -----------------------------------------------------------------------------------------------------
-
-
-def _threshold(info: dict[str, Any], args: Settings) -> float:
-    if args.version == "1.1":
-        return math.inf
-    return info.get("null_threshold", 0.0) if args.null_threshold is None else args.null_threshold
-
-
-def _answer_file(
-    saved: SavedModel, questions: list[Question], windows: list[Window], job: Job[Settings], prefix: str | None
-) -> dict[str, float]:
-    """Answer the questions, write the answers under `prefix` unless it is None, and score them if they are labelled."""
-    args = job.args
-    predictions = predict(_build_reader(saved, job), windows, special_ids(saved.tokenizer).sep, job)
-    texts = answer_texts(questions, predictions, _threshold(saved.info, args))
-    if prefix is not None and args.output_dir:
-        write_result(args.output_dir / f"{prefix}predictions.json", texts)
-        best = (
-            [_describe(q, a) for a in p.answers[: args.n_best_size]]
-            for q, p in zip(questions, predictions, strict=True)
-        )
-        write_result(args.output_dir / f"{prefix}nbest_predictions.json", dict(zip(texts, best, strict=True)))
+    def _write(self, questions: list[Question], predictions: list[Prediction], threshold: float, prefix: str) -> None:
+        args, texts = self.job.args, answer_texts(questions, predictions, threshold)
+        pairs = zip(questions, predictions, strict=True)
+        best = {q.id: [_describe(q, answer) for answer in p.answers[: args.n_best_size]] for q, p in pairs}
+        write_result(args.output_dir / f"{prefix}predictions.json", texts, self.job)
+        write_result(args.output_dir / f"{prefix}nbest_predictions.json", best, self.job)
         say(f"wrote {len(texts):,} answers to {args.output_dir / f'{prefix}predictions.json'}")
-    labelled = all(question.answers is not None for question in questions)
-    return _scores(questions, predictions, _threshold(saved.info, args), args) if labelled else {}
+
+    def score(self, write: bool, model: Reader | None = None) -> dict[str, Any]:
+        predictions = predict(model or self.model, self.windows, self.sep, self.job)
+        threshold = self._threshold(self.questions)
+        if write:
+            self._write(self.questions, predictions, threshold, "")
+        questions, predictions = [self.questions[i] for i in self.scored], [predictions[i] for i in self.scored]
+        scores = score(questions, answer_texts(questions, predictions, threshold))
+        self.metric = "char_f1" if "char_f1" in scores else "f1"
+        if self.job.args.version == "2.0" and "NoAns_total" in scores:
+            scores |= best_thresholds(questions, predictions)
+            self.metric, self.lowest = f"best_{self.metric}", min(p.no_answer for p in predictions)
+        return scores
+
+    def _reader(self, saved: SavedModel, qa_head: str) -> Reader:
+        reader = Reader(saved.config, qa_head)
+        reader.load_state_dict(saved.weights | saved.others, strict=False)
+        m.use_attention(reader, self.job.attention)
+        return reader.to(self.job.device)
+
+    def learnt(self, saved: SavedModel, scores: dict[str, Any]) -> dict[str, Any]:
+        info, threshold = {}, scores.get(f"{self.metric}_thresh")
+        if threshold is not None and threshold > self.lowest:  # or the model would never answer
+            info = {"null_threshold": threshold, "threshold_passages": " ".join(sorted(_passages(self.questions)))}
+            say(f"saving the no-answer threshold {threshold:.4f} with {saved.source}")
+        if self.job.args.qa_head == "paper" and saved.has("head.qa_outputs."):
+            info["linear_scores"] = self.score(False, self._reader(saved, "linear"))
+        self.info |= info
+        return info
+
+    def predict(self) -> None:
+        args = self.job.args
+        if args.all_evaluate:
+            self._score_checkpoints()
+        if self.test:
+            prefix = "test_" if args.do_eval or (args.output_dir / "results.json").exists() else ""
+            predictions = predict(self.model, self.test_windows, self.sep, self.job)
+            self._write(self.test, predictions, self._threshold(), prefix)
+        if args.question is not None:
+            one = [Question("0", m.whole_characters(args.question), m.whole_characters(args.context), None)]
+            predictions = predict(self.model, make_windows(one, self.tokenizer, args)[0], self.sep, self.job)
+            say(answer_texts(one, predictions, self._threshold())["0"] or "(no answer)")
+
+    def _score_checkpoints(self) -> None:
+        args, each = self.job.args, {}
+        for file in m.list_checkpoints(args.output_dir):
+            try:
+                each[file.name] = self.score(False, self._reader(m.load_model(str(file)), args.qa_head))
+                say(f"{file.name}: {json.dumps(each[file.name])}")
+            except UserError as error:
+                say(f"warning: not scored, since {error}")
+        best = max(each, key=lambda name: each[name][self.metric], default=None)
+        say(f"best checkpoint: {best}")
+        write_result(args.output_dir / "all_results.json", {"best": best, "checkpoints": each}, self.job)
 
 
-def _scores(
-    questions: list[Question], predictions: list[Prediction], threshold: float, args: Settings
-) -> dict[str, float]:
-    searchable = args.version == "2.0" and not all(question.answers for question in questions)
-    scores = score(questions, answer_texts(questions, predictions, threshold))
-    return scores | (best_thresholds(questions, predictions) if searchable else {})
+def _passages(questions: Iterable[Question]) -> set[str]:
+    return {m.fingerprint([" ".join(context.split()).encode()]) for context in {q.context for q in questions}}
 
 
-def _main_metric(scores: dict[str, float]) -> str:
-    return ("best_" if "best_f1" in scores else "") + ("char_f1" if "char_f1" in scores else "f1")
+_WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
 
 
-def _evaluate(
-    saved: SavedModel, questions: list[Question], windows: list[Window], job: Job[Settings]
-) -> dict[str, float]:
-    """Score the dev set. The output folder's own model keeps the scores and best threshold of its first scoring."""
-    args = job.args
-    results = _answer_file(saved, questions, windows, job, "")
-    say(json.dumps(results))
-    if not args.output_dir:
-        return results
-    metric = _main_metric(results)
-    if args.all_evaluate:
-        _evaluate_checkpoints(questions, windows, metric, job)
-    own = args.output_dir / "model"
-    if Path(saved.source).resolve() == own.resolve():
-        before = dict(saved.info)
-        if "settings" in saved.info:  # a card of ours
-            saved.info.setdefault("scores", {"file": args.dev_file.name} | results)
-        if "best_f1" in results and not saved.info.get("null_threshold"):
-            saved.info["null_threshold"] = results[f"{metric}_thresh"]
-            say(f"saving the no-answer threshold {saved.info['null_threshold']:.4f} with {own}")
-        if saved.info != before and job.rank == 0:
-            save_model(own, saved)
-    write_result(args.output_dir / "results.json", results)
-    return results
+def _with_defaults(args: Settings, saved: SavedModel, training: list[Question], dev: list[Question]) -> Settings:
+    """Settle the flags that depend on the model or the data."""
+    trained = saved.info.get("trained_length", min(512, saved.config.max_position_embeddings))
+    may_abstain = args.null_threshold is not None or ("null_threshold" in saved.info and not args.do_train)
+    defaults: dict[str, Any] = {name: saved.info.get(name, default) for name, default in _WINDOW_DEFAULTS.items()}
+    defaults["max_seq_length"] = max(8, trained)
+    defaults["qa_head"] = saved.info.get("qa_head") or ("linear" if saved.has("head.qa_outputs.") else "paper")
+    defaults["version"] = "2.0" if may_abstain or not all(q.answers for q in training + dev) else "1.1"
+    answers = [question.answers[0] for question in training if question.answers]
+    if answers and args.do_train and not saved.info["resumed"]:
+        lengths = [len(x) for x in saved.tokenizer.encode_batch_fast(answers, add_special_tokens=False)]
+        if np.mean(np.array(lengths) > 30) > 0.03:  # SQuAD has far fewer such answers, and keeps the paper's settings
+            queries = saved.tokenizer.encode_batch_fast([q.text for q in training], add_special_tokens=False)
+            length = args.max_seq_length or defaults["max_seq_length"]
+            room = length - 3 - min(max(map(len, queries)), args.max_query_length or 64, length // 2)
+            defaults["max_answer_length"] = max(lengths)
+            defaults["doc_stride"] = max(1, room // 8, min(128, room // 2, room + 1 - max(lengths)))
+    args = with_paper_rates(m.with_defaults(args, defaults), saved.config)
+    if saved.config.type_vocab_size < 2:
+        raise UserError(f"{saved.source} has one token type, and a question with its passage needs two; use another")
+    if args.max_seq_length > trained:
+        say(f"warning: {saved.source} was trained at length {trained}, so positions beyond that were never trained")
+    return args
 
 
-def _evaluate_checkpoints(questions: list[Question], windows: list[Window], metric: str, job: Job[Settings]) -> None:
-    each = {}
-    for file in list_checkpoints(job.args.output_dir):
-        try:
-            saved = load_model(str(file))
-        except UserError as error:
-            say(f"warning: not scored, since {error}")
-            continue
-        each[file.name] = _answer_file(saved, questions, windows, job, None)
-        say(f"{file.name}: {json.dumps(each[file.name])}")
-    best = max(each, key=lambda name: each[name][metric], default=None)
-    say(f"best checkpoint: {best}")
-    write_result(job.args.output_dir / "all_results.json", {"best": best, "checkpoints": each})
+def _fingerprint(windows: Sequence[Window], questions: list[Question], saved: SavedModel, args: Settings) -> str:
+    """The first release found some answers and tokens otherwise. Its runs are known by the windows that it cut."""
+    state = m.newest_state(args.output_dir) if saved.info["resumed"] else {}
 
+    def of(windows: Iterable[Window]) -> str:
+        return m.fingerprint(np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
 
-def _answer_one(saved: SavedModel, text: str, context: str, job: Job[Settings]) -> str:
-    one = [Question("0", whole_characters(text), whole_characters(context), None)]
-    windows, sep = make_windows(one, saved.tokenizer, job.args)[0], special_ids(saved.tokenizer).sep
-    predictions = predict(_build_reader(saved, job), windows, sep, job)
-    return answer_texts(one, predictions, _threshold(saved.info, job.args))["0"]
-
-
-def _score_file(path: Path, questions: list[Question]) -> None:
-    texts, *more = list(itertools.islice(_json_values(path), 2)) or [None]
-    if more or not isinstance(texts, dict) or not all(isinstance(text, str) for text in texts.values()):
-        raise UserError(f"{path} should hold one JSON object from question ids to answers, as predictions.json does")
-    if missing := sum(question.id not in texts for question in questions):
-        say(f"warning: {missing:,} questions have no answer in {path}, and score 0", sys.stderr)
-    say(json.dumps(score(questions, texts)))
-
-
-def _fingerprint(windows: Iterable[Window]) -> str:
-    return fingerprint(np.concatenate([w.prefix, w.passage, [w.start, w.end]]) for w in windows)
-
-
-def _former_data(saved: SavedModel, questions: list[Question], args: Settings) -> str | None:
-    """If the first release began this run, the fingerprint of the windows that it cut from these questions."""
-    if not list_checkpoints(args.output_dir) or "settings" in saved.info:
-        return None
-    tokenizer = Tokenizer.from_str(read_checkpoint(Path(saved.source), verify=False)["tokenizer"])
+    if not state or state["settings"]["data"] == of(windows):
+        return of(windows)
+    tokenizer = Tokenizer.from_str(state["tokenizer"])
     tokenizer.encode_special_tokens = True
     kept = []
     for question in questions:
@@ -985,7 +1059,7 @@ def _former_data(saved: SavedModel, questions: list[Question], args: Settings) -
             question = replace(question, answers=[answer], start=start)
         kept.append(question)
     windows, fates = make_windows(kept, tokenizer, args)
-    return _fingerprint(window for window in windows if kept[window.question].id not in fates["rejected"])
+    return of(window for window in windows if kept[window.question].id not in fates["rejected"])
 
 
 def _former_start(context: str, answer: str, start: int | None) -> int | None:
@@ -998,79 +1072,30 @@ def _former_start(context: str, answer: str, start: int | None) -> int | None:
     return None
 
 
-def _train_or_resume(
-    saved: SavedModel, questions: list[Question], dev: tuple[list[Question], list[Window]], job: Job[Settings]
-) -> Run:
-    windows = _checked_windows(job.args.train_file, questions, saved.tokenizer, job.args, training=True)
-    model = _build_reader(saved, job, training=True)
-    data = _fingerprint(windows)
-    run = Run.open(job, "finetune_squad", _former_data(saved, questions, job.args) or data, global_batch=32)
-    if run.settings["data"] != data and not run.finished:
-        say("note: this release finds some answers and tokens differently; the run goes on with the new windows")
-        run.settings["data"] = data
-    if run.finished:
-        advice = "; to score it again pass --do_eval alone"
-        say(f"{run.folder} is finished, at step {run.saved_step}{'' if job.args.seeds else advice}")
-    elif not train(model, saved.tokenizer, windows, job, run, dev):
-        raise Stopped
-    return run
+def _score_file(path: Path, questions: list[Question]) -> None:
+    texts, *more = list(itertools.islice(_json_values(path), 2)) or [None]
+    if more or not isinstance(texts, dict) or not all(isinstance(text, str) for text in texts.values()):
+        raise UserError(f"{path} should hold one JSON object from question ids to answers, as predictions.json does")
+    if missing := sum(question.id not in texts for question in questions):
+        say(f"warning: {missing:,} questions have no answer in {path}, and score 0", sys.stderr)
+    say(json.dumps(score(questions, texts)))
 
 
-def _carry_out(
-    saved: SavedModel, training: list[Question], dev: list[Question], test: list[Question], job: Job[Settings]
-) -> dict[str, float]:
-    """Train, evaluate, predict and answer, as far as the plan has those. Returns any scores."""
-    args, results = job.args, {}
-    dev_windows = _checked_windows(args.dev_file, dev, saved.tokenizer, args) if dev else []
-    run = _train_or_resume(saved, training, (dev, dev_windows), job) if training else None
-    if run:
-        saved = load_model(str(run.folder / "model"))
-    if dev and run and run.finished and not args.seeds and (run.folder / "results.json").exists():
-        results = read_json(run.folder / "results.json")
-    elif dev:
-        say(f"scoring {saved.source} as SQuAD {args.version}")
-        results = _evaluate(saved, dev, dev_windows, job)
-    if run and not run.finished:
-        if results and not args.keep_best:  # which has logged the last step's own
-            run.log(run.saved_step, "valid", results)
-        run.finish()
-    if test:
-        prefix = "test_" if args.do_eval or (args.output_dir / "results.json").exists() else ""
-        _answer_file(saved, test, make_windows(test, saved.tokenizer, args)[0], job, prefix)
-    if args.question is not None:
-        say(_answer_one(saved, args.question, args.context or "", job) or "(no answer)")
-    return results
-
-
-@clean_exit()
+@m.clean_exit()
 def main(argv: list[str] | None = None) -> None:
-    given = read_flags(Settings, __doc__, argv)
-    args = _planned(given)
-    finished = _finished_recipe(args)
-    _refuse_ignored(given, args, finished)
+    args = _planned(Settings(**m.read_flags(Settings, __doc__, argv)))
     if args.score:
         return _score_file(args.score, read_questions(args.dev_file, labelled=True))
 
     # Every file is read and checked before any work, so that a fault in the dev file can't cost a training run.
-    training = read_questions(args.train_file, labelled=True) if args.do_train else []
-    dev = read_questions(args.dev_file, labelled=True) if args.do_eval else []
-    test = [replace(q, answers=None) for q in read_questions(args.predict_file, False)] if args.predict_file else []
-    job, scores = Job(args), []
-    for one in each_seed(args):
-        saved = load_model(_model_source(one, finished))
-        scores.append(_carry_out(saved, training, dev, test, job.with_settings(_resolved(one, saved, training + dev))))
-    report_medians(args, scores)
-
-
-# ---- For programs with a loop of their own ---------------------------------------------------------------------------
-
-
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    return as_namespace(_planned(read_flags(Settings, __doc__, argv)))
-
-
-def group_by_length(windows: list[Window], rows: int, cpu_tokens: int, job: Job[Settings]) -> list[list[Window]]:
-    return job.by_length(windows, rows, cpu_tokens)
+    files = {
+        "train": read_questions(args.train_file, labelled=True) if args.train_file else [],
+        "dev": read_questions(args.dev_file, labelled=True) if args.do_eval else [],
+        "test": [replace(q, answers=None) for q in read_questions(args.predict_file, False)]
+        if args.predict_file
+        else [],
+    }
+    finetune(args, functools.partial(QuestionAnswering, files), "finetune_squad")
 
 
 if __name__ == "__main__":

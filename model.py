@@ -1,13 +1,32 @@
 """ELECTRA (Clark et al., 2020) in plain PyTorch, and what its scripts share.
 
-The first half is the model: shapes, kernels, networks and the optimiser. It refers to nothing in the second half, which
-is files and processes: tokenizers, model folders, checkpoints, flags, the job and the run.
+Read the first four sections. They are the whole model, and they refer to nothing below them.
+
+    Shapes and presets
+    Dropout, attention, masking and sampling
+    Networks
+    The optimiser
+
+You may skip the next two. A job uses a faster form only after it has given the same results as the plain one.
+
+    Faster forms of attention, in torch
+    Faster forms of attention, masking and the head, in Triton
+
+The rest is in the order in which a run meets it. Look a section up when you need it.
+
+    Messages and errors
+    Settings and flags
+    The job: processes and devices
+    Files
+    Tokenizers
+    Model folders
+    Checks of what the code computes
+    Checkpoints
+    The run: resuming, logging, saving and stopping
 """
 
 import argparse
-import ast
 import contextlib
-import copy
 import ctypes
 import errno
 import fcntl
@@ -16,6 +35,7 @@ import functools
 import gc
 import glob
 import gzip
+import hashlib
 import importlib.util
 import itertools
 import json
@@ -27,7 +47,6 @@ import shlex
 import shutil
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import textwrap
@@ -38,25 +57,13 @@ import unicodedata
 import warnings
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
-from typing import (
-    IO,
-    Any,
-    Generic,
-    Literal,
-    NamedTuple,
-    NoReturn,
-    Protocol,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import IO, Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 import tokenizers
@@ -67,44 +74,27 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from torch import Tensor, nn
 from tqdm import tqdm
 
-try:
-    if not (torch.version.cuda or "TRITON_INTERPRET" in os.environ):
-        raise ImportError  # a job that can't use the kernels is spared the wait
-    import triton.language as tl
-    from triton import jit as _kernel
-except ImportError:  # the kernels are then plain functions that nothing calls
-    tl, _kernel = SimpleNamespace(tensor=None, constexpr=None), lambda function: function
-
-FORMAT_VERSION = 1  # of shards, checkpoints and model folders
-
 
 class UserError(Exception):
     """A fault that the user can mend. Scripts print it without a traceback, so it names the place and the remedy."""
 
 
-def say(message: str, file: IO[str] | None = None) -> None:
-    """Print once for the whole job, clear of any progress bar. A lost terminal must not end a run."""
-    if os.environ.get("RANK", "0") == "0":
-        with contextlib.suppress(OSError):
-            tqdm.write(_printable(message), file)
-            sys.stdout.flush()
-
-
-def _printable(text: str) -> str:
-    """Users' ids, names and passages may hold characters that a terminal would obey."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], text)
-
-
-# ==== THE MODEL =======================================================================================================
-
 # ---- Shapes and presets ----------------------------------------------------------------------------------------------
 
-
-MAX_VOCAB, MAX_LENGTH = 2**22, 2**20  # these and the next are far past any real model, and stop a slip of the finger
-_LARGEST = {"num_hidden_layers": 2**10, "hidden_size": 2**15, "num_attention_heads": 2**10, "embedding_size": 2**15}
-_LARGEST |= {"intermediate_size": 2**17, "vocab_size": MAX_VOCAB, "max_position_embeddings": MAX_LENGTH}
-_LARGEST |= {"type_vocab_size": 2**10}
-_MOST_WEIGHTS = 2**34
+# These are far past any real use, and stop a slip of the finger.
+LIMITS = {
+    "num_hidden_layers": 2**10,
+    "hidden_size": 2**15,
+    "num_attention_heads": 2**10,
+    "intermediate_size": 2**17,
+    "embedding_size": 2**15,
+    "vocab_size": 2**22,
+    "max_position_embeddings": 2**20,
+    "type_vocab_size": 2**10,
+    "weights": 2**34,
+    "rows in a batch": 2**20,
+    "values in JSON": 10**7,
+}
 
 
 @dataclass(frozen=True)
@@ -124,15 +114,14 @@ class Config:
     layer_norm_eps: float = 1e-12
 
     def __post_init__(self) -> None:
-        for name, most in _LARGEST.items():
-            if not (isinstance(value := getattr(self, name), int) and 0 < value <= most):
-                raise UserError(f"{name} is {value!r}; make it a whole number from 1 to {most:,}")
-        weights = self.flops(1) // 6 + (self.vocab_size + self.max_position_embeddings) * self.embedding_size
-        if weights > _MOST_WEIGHTS:
-            raise UserError(f"this shape has {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}; choose a smaller")
-        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "layer_norm_eps"):
-            if not (isinstance(value := getattr(self, name), int | float) and 0 <= value < 1):
+        for name, value in vars(self).items():
+            if name in LIMITS and not (isinstance(value, int) and 0 < value <= LIMITS[name]):
+                raise UserError(f"{name} is {value!r}; make it a whole number from 1 to {LIMITS[name]:,}")
+            if name.endswith(("dropout_prob", "_eps")) and not (isinstance(value, int | float) and 0 <= value < 1):
                 raise UserError(f"{name} is {value!r}; make it at least 0 and below 1")
+        weights = self.flops(1) // 6 + (self.vocab_size + self.max_position_embeddings) * self.embedding_size
+        if weights > LIMITS["weights"]:
+            raise UserError(f"this shape has {weights:,} weights, and the limit is {LIMITS['weights']:,}; shrink it")
         if self.hidden_size % self.num_attention_heads:
             raise UserError(
                 f"hidden_size {self.hidden_size} can't be split over {self.num_attention_heads} attention "
@@ -179,21 +168,18 @@ PRESETS = {
 PRESETS |= {f"google_electra_{size}": PRESETS[size] for size in ("small", "base", "large")}
 
 
+# ---- Dropout, attention, masking and sampling ------------------------------------------------------------------------
+#
+# These plain forms say what is computed, and are the ones to edit.
+
+VOCAB_BLOCK = 128  # the head's vocabulary is padded to a multiple of this
+
+
 class SpecialIds(NamedTuple):
     pad: int
     cls: int
     sep: int
     mask: int
-
-
-# ---- Dropout, attention, masking and sampling ------------------------------------------------------------------------
-#
-# These plain forms are the specification, and the ones to edit. The next section fuses three of them for GPUs. A job
-# compares both forms as it starts, and keeps to the plain ones if they differ.
-
-_ATTENTION_SCORES = 2**24  # the most scores that the CPU path holds at once for a row
-_GPU_SCORES = 2**32 - 1  # in one call: past this, torch 2.13 drops other weights backward than it did forward
-_VOCAB_BLOCK = 128  # the head's vocabulary is padded to a multiple of this
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
@@ -210,78 +196,25 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * keep.to(x.dtype).div_(1 - p)
 
 
-def attention(qkv: Tensor, bias: Tensor | list[Tensor] | Callable[..., Tensor], heads: int, p: float) -> Tensor:
-    """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] and bias [batch, 1, 1, length]."""
-    if callable(bias):  # the caller attends in a way of its own
-        return bias(qkv, heads, p)
-    if isinstance(bias, list):  # a packed Encoder lays blocks of rows end to end, and gives each block's bias
-        blocks = zip(qkv[0].split([b.numel() for b in bias]), bias, strict=True)
-        return torch.cat([attention(x.unflatten(0, (len(b), -1)), b, heads, p).flatten(0, 1) for x, b in blocks])[None]
-    if bias.dtype == torch.int32:  # a fused Encoder gives the rows' lengths in its place
-        return fused_attention(qkv, bias, heads, p)
-    q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # each [batch, heads, length, head size]
-    block = max(1, _ATTENTION_SCORES // (heads * q.shape[2]))
-    if qkv.is_cuda:
-        out = _attend_on_gpu(q, k, v, bias, p)
-    elif p == 0 and not (q.requires_grad and q.dtype == torch.bfloat16 and q.shape[2] <= 512):
-        # The CPU's fused kernel has no dropout, and in bfloat16 its backward pass is four times slower than _attend's.
-        out = F.scaled_dot_product_attention(q, k, v, bias)
-    elif q.shape[2] <= block:
-        out = _attend(q, k, v, bias, p)
-    else:
-        out = _AttendInBlocks.apply(q, k, v, bias, p, block)
-    return out.transpose(1, 2).flatten(2)
-
-
-def _padding_bias(real: Tensor) -> Tensor:
-    return torch.where(real, 0.0, -10000.0)[:, None, None]  # finite, so that a row of padding alone stays finite
-
-
-def _attend_on_gpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
-    """torch's memory-efficient kernel, kept to the inputs that it takes and gets right."""
-    rows, heads, length, size = q.shape
-    if size % 8:  # or torch would store all the scores
-        q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
-    if rows * heads * length**2 <= _GPU_SCORES:
-        return F.scaled_dot_product_attention(q, k, v, bias, p, scale=size**-0.5)[..., :size]
-    block = _GPU_SCORES // (rows * heads * length)
-    blocks = zip(q.split(block, 2), bias.expand(-1, -1, length, -1).split(block, 2), strict=True)
-    parts = [F.scaled_dot_product_attention(queries, k, v, part, p, scale=size**-0.5) for queries, part in blocks]
-    return torch.cat(parts, 2)[..., :size]
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    """The one statement of attention. Each of q, k and v is [batch, heads, length, head size]."""
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT  # [batch, heads, queries, keys]
     return dropout(scores.add_(bias).softmax(-1), p) @ v
 
 
-class _AttendInBlocks(torch.autograd.Function):
-    """One block of queries at a time, computed again in the backward pass, so that memory is linear in length.
+def attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+    """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] to [batch, length, hidden]."""
+    q, k, v = split_heads(qkv, heads)
+    return _attend(q, k, v, bias, p).transpose(1, 2).flatten(2)
 
-    Nothing that a block allocates may outlive it. What torch's own checkpointing keeps is small, but it lands among
-    the freed scores, and the heap then grows as if they were never freed.
-    """
 
-    @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, block: int) -> Tensor:
-        ctx.save_for_backward(q, k, v, bias)
-        ctx.p, ctx.block = p, block
-        ctx.random_state = torch.get_rng_state()
-        out = torch.empty_like(q)
-        for queries, part in zip(q.split(block, 2), out.split(block, 2), strict=True):
-            part.copy_(_attend(queries, k, v, bias, p))
-        return out
+def split_heads(qkv: Tensor, heads: int) -> Tensor:
+    return qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [3, batch, heads, length, head size]
 
-    @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = (x.detach().requires_grad_() for x in ctx.saved_tensors[:3])
-        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(ctx.random_state)  # the forward pass's dropout masks
-            for queries, part in zip(q.split(ctx.block, 2), gradient.split(ctx.block, 2), strict=True):
-                _attend(queries, k, v, ctx.saved_tensors[3], ctx.p).backward(part)
-        return q.grad, k.grad, v.grad, None, None, None
+
+def padding_bias(real: Tensor) -> Tensor:
+    """What to add to the scores, as [batch, 1, 1, keys]. It is finite, so that a row of padding alone stays finite."""
+    return torch.where(real, 0.0, -10000.0)[:, None, None]
 
 
 def mask_tokens(
@@ -336,11 +269,11 @@ def loss_and_sample(
         scores = logits.detach().float() / temperature
         probs = (scores.scatter(-1, targets[..., None], -math.inf) if disallow_correct else scores).softmax(-1)
     # Inverse CDF in two levels, block then token, which spares a running sum over the whole vocabulary.
-    blocks = probs.unflatten(-1, (-1, _VOCAB_BLOCK))
+    blocks = probs.unflatten(-1, (-1, VOCAB_BLOCK))
     masses = blocks.sum(-1)
     block, rest = _invert_cdf(masses, uniforms[..., None] * masses.sum(-1, keepdim=True))
-    inside = blocks.gather(-2, block[..., None].expand(-1, -1, 1, _VOCAB_BLOCK))[..., 0, :]
-    samples = block * _VOCAB_BLOCK + _invert_cdf(inside, rest)[0]
+    inside = blocks.gather(-2, block[..., None].expand(-1, -1, 1, VOCAB_BLOCK))[..., 0, :]
+    samples = block * VOCAB_BLOCK + _invert_cdf(inside, rest)[0]
     return losses, samples[..., 0], correct
 
 
@@ -369,10 +302,380 @@ def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
     return index, point - before.gather(-1, index)
 
 
-# ---- The same, fused in Triton ---------------------------------------------------------------------------------------
+# ---- Networks --------------------------------------------------------------------------------------------------------
+
+
+def _truncated_normal(weight: Tensor) -> Tensor:
+    edge = math.erf(2 / math.sqrt(2))  # cut at two deviations, by inverse CDF
+    return weight.detach().uniform_(-edge, edge).erfinv_().mul_(0.02 * math.sqrt(2))
+
+
+def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = _truncated_normal) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    init(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _table(entries: int, width: int) -> nn.Embedding:
+    return nn.Embedding.from_pretrained(_truncated_normal(torch.empty(entries, width)), freeze=False)
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.dropout = config.hidden_dropout_prob
+        self.word = _table(config.vocab_size, config.embedding_size)
+        self.position = _table(config.max_position_embeddings, config.embedding_size)
+        self.segment = _table(config.type_vocab_size, config.embedding_size)
+        self.norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
+
+    def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
+        x = self.word(ids) + self.segment(segments) + self.position.weight[: ids.shape[1]]
+        return dropout(self.norm(x), self.dropout * self.training)
+
+
+class Layer(nn.Module):
+    """A post-LayerNorm transformer layer."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.qkv = linear(config.hidden_size, 3 * config.hidden_size)
+        self.attention_out = linear(config.hidden_size, config.hidden_size)
+        self.attention_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.up = linear(config.hidden_size, config.intermediate_size)
+        self.down = linear(config.intermediate_size, config.hidden_size)
+        self.output_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.attend = attention  # a job puts a faster form here, if that gives the same results
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        attention_p = self.config.attention_probs_dropout_prob * self.training
+        p = self.config.hidden_dropout_prob * self.training
+        attended = self.attend(self.qkv(x), bias, self.config.num_attention_heads, attention_p)
+        x = self.attention_norm(x + dropout(self.attention_out(attended), p))
+        return self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), p))
+
+
+class Encoder(nn.Module):
+    """Token ids, segment ids and a mask of real tokens, each [batch, length], to states [batch, length, hidden]."""
+
+    def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = embeddings or Embeddings(config)
+        self.project: nn.Module = nn.Identity()
+        if config.embedding_size != config.hidden_size:
+            self.project = linear(config.embedding_size, config.hidden_size, nn.init.xavier_uniform_)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+
+    def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+        x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
+        bias = padding_bias(real)
+        for layer in self.layers:
+            x = layer(x, bias)
+        return x
+
+
+class Generator(nn.Module):
+    """Logits [batch, slots, padded vocab] at the masked positions. The padding is -inf and has no weights."""
+
+    def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
+        super().__init__()
+        self.encoder = Encoder(config, embeddings)
+        self.lm_dense = linear(config.hidden_size, config.embedding_size)
+        self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
+        self.lm_bias = nn.Parameter(torch.zeros(config.vocab_size))
+
+    def forward(self, ids: Tensor, segments: Tensor, real: Tensor, positions: Tensor) -> Tensor:
+        x = self.encoder(ids, segments, real)
+        index = positions[..., None].expand(-1, -1, x.shape[-1])
+        return self.logits(x.gather(1, index))  # the states there are [batch, slots, hidden]
+
+    def logits(self, x: Tensor) -> Tensor:
+        padding = -len(self.lm_bias) % VOCAB_BLOCK
+        table = F.pad(self.encoder.embeddings.word.weight, (0, 0, 0, padding))
+        bias = F.pad(self.lm_bias, (0, padding), value=-math.inf)
+        return F.linear(self.lm_norm(F.gelu(self.lm_dense(x))), table, bias)
+
+
+class Discriminator(nn.Module):
+    """A logit [batch, length] for "this token was replaced"."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.encoder = Encoder(config)
+        self.rtd_dense = linear(config.hidden_size, config.hidden_size)
+        self.rtd_out = linear(config.hidden_size, 1, nn.init.xavier_uniform_)
+
+    def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+        return self.logits(self.encoder(ids, segments, real))
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.rtd_out(F.gelu(self.rtd_dense(x)))[..., 0].float()
+
+
+def mean_over(values: Tensor, where: Tensor | None = None) -> Tensor:
+    """A metric: the sum of the values and their count. Unlike their mean, those add up over passes, steps and ranks."""
+    where = torch.ones_like(values, dtype=torch.bool) if where is None else where
+    return torch.stack([(values.detach().float() * where).sum(), where.sum().float()])
+
+
+# ---- The optimiser ---------------------------------------------------------------------------------------------------
+
+_MUON_MOMENTUM = 0.95
+_MUON_RMS = 0.2  # of an update before the rate: about Adam's, so that their rates are comparable
+_MUON_ADAM_RATE = 1 / 3  # for the weights that stay with Adam; at Muon's full rate the generator learns more slowly
+_LOSS_SCALE_GROWTH = 2000  # good steps in a row after which float16's loss scale doubles
+
+
+def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
+    """The paper's schedule, with steps counted from 0. Warm-up and decay multiply."""
+    return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
+
+
+def _hidden_matrices(model: nn.Module) -> dict[Tensor, int]:
+    """Muon's share is every linear map between hidden states. Gives the number of matrices that each one stacks."""
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features > 1]
+    stacked = {module.weight: 1 for module in linears}
+    for module in model.modules():
+        if isinstance(module, Embeddings):
+            stacked = {weight: count for weight, count in stacked.items() if weight not in set(module.parameters())}
+        if isinstance(module, Layer) and isinstance(getattr(module, "qkv", None), nn.Linear):
+            stacked[module.qkv.weight] = 3  # as one matrix, the values' gradient would drown the queries' and keys'
+    return stacked
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Push the singular values of each of x's matrices toward 1, by Muon's iteration (Jordan et al., 2024)."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalise(x.mT).mT
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:  # elsewhere bfloat16 is the slower type
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Optimizer:
+    """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
+
+    `args` has the flags wd, adam_betas, adam_epsilon and max_grad_norm. With `muon`, the hidden matrices take
+    orthogonalised momentum steps, and Adam moves the rest at a lower rate. A step with a non-finite gradient changes no
+    weight. A step never waits for the device, and changes its state only in place, so that a CUDA graph can replay it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Any,
+        scale_loss: bool = False,  # as float16 needs
+        multipliers: dict[Tensor, float] | None = None,  # of the rate, for each parameter
+        muon: bool = False,
+        bias_correction: bool = False,  # as in torch's and transformers' AdamW
+    ) -> None:
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.max_grad_norm = args.max_grad_norm or math.inf
+        self.scale_loss = scale_loss
+        self._wd = args.wd
+        self._state: dict[str, dict[str, Tensor]] = {}
+        self._matrices: dict[tuple[torch.Size, int, float], list[str]] = {}  # Muon's, in sets that step together
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        stacked = _hidden_matrices(model) if muon else {}
+        device = next(model.parameters()).device
+        for name, p in self.parameters.items():
+            multiplier = (multipliers or {}).get(p, 1.0)
+            if p in stacked:
+                self._matrices.setdefault((p.shape, stacked[p], multiplier), []).append(name)
+                self._state[name] = {"momentum": torch.zeros_like(p)}
+            else:
+                multiplier *= _MUON_ADAM_RATE if muon else 1
+                groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
+                steps = torch.tensor(0.0 if bias_correction else 1e9, device=device)  # so late that it corrects nothing
+                self._state[name] = {"step": steps, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        self.adam = torch.optim.AdamW(
+            [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
+            betas=(args.adam_betas[0], args.adam_betas[1]),
+            eps=args.adam_epsilon,
+            fused=True,
+        )
+        self.adam.state.update({self.parameters[name]: state for name, state in self._state.items() if "step" in state})
+        self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=device)  # multiply the loss by this
+        self.good_steps = torch.tensor(0, device=device)  # in a row
+        self.bad_steps = torch.tensor(0, device=device)  # in a row
+        self.skipped = torch.tensor(0, device=device)  # since the last line of the log
+
+    def step(self, lr: float | Tensor) -> Tensor:
+        """Update the weights, clear the gradients and return their norm before clipping."""
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True) / self.loss_scale
+        good = norm.isfinite()
+        for group in self.adam.param_groups:
+            group["lr"] = lr * group["multiplier"]
+            group["capturable"] = norm.is_cuda and torch.cuda.is_current_stream_capturing()
+        # The fused kernel divides by grad_scale, which here unscales and clips at once, and skips on found_inf.
+        clip = (norm / self.max_grad_norm).clamp(min=1)
+        vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
+        self.adam.step()
+        for (_, blocks, multiplier), names in self._matrices.items():
+            self._muon_step(names, blocks, lr * multiplier, self.loss_scale * clip, good)
+        self.zero_grad()
+        self.good_steps.add_(1).mul_(good)
+        self.bad_steps.add_(1).mul_(~good)
+        self.skipped += ~good
+        if self.scale_loss:
+            self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % _LOSS_SCALE_GROWTH == 0), 0.5)
+        return norm
+
+    def zero_grad(self) -> None:
+        for p in self.parameters.values():
+            p.grad = None
+
+    @torch.no_grad()
+    def _muon_step(self, names: list[str], blocks: int, lr: float | Tensor, grad_scale: Tensor, good: Tensor) -> None:
+        weights: list[Any] = [self.parameters[name] for name in names]
+        momenta = [self._state[name]["momentum"] for name in names]
+        gradient = torch.stack([p.grad for p in weights]) / grad_scale
+        old = torch.stack(momenta)
+        momentum = old.lerp(gradient, 1 - _MUON_MOMENTUM).where(good, old)
+        direction = gradient.lerp(momentum, _MUON_MOMENTUM)
+        direction = direction.unflatten(1, (blocks, -1)).flatten(0, 1)  # [matrices, outputs, inputs]
+        update = orthogonalise(direction) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
+        update = (update.reshape_as(old) + self._wd * torch.stack(weights)).where(good, 0)
+        torch._foreach_copy_(momenta, momentum.unbind())
+        torch._foreach_sub_(weights, (lr * update).unbind())
+
+    def tensors(self) -> dict[str, list[Tensor]]:
+        """All that a step changes."""
+        return {
+            "weights": [p.detach() for p in self.parameters.values()],
+            "moments": [moment for state in self._state.values() for moment in state.values()],
+            "loss scale": [self.loss_scale],
+            "counts": [self.good_steps, self.bad_steps, self.skipped],
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = {"good_steps": self.good_steps, "bad_steps": self.bad_steps}
+        if self.scale_loss:
+            scaler["loss_scale"] = self.loss_scale
+        return {"optimizer": self._state, "scaler": scaler}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, moments in self._state.items():
+            for key, moment in moments.items():
+                moment.copy_(state["optimizer"][name][key])
+        self.good_steps.copy_(state["scaler"]["good_steps"])
+        self.bad_steps.copy_(state["scaler"]["bad_steps"])
+        if self.scale_loss and "loss_scale" in state["scaler"]:
+            self.loss_scale.copy_(state["scaler"]["loss_scale"])
+
+
+def layerwise_optimizer(
+    model: Any, args: Any, decay: float, scale_loss: bool = False, frozen_layers: int = 0, bias_correction: bool = False
+) -> Optimizer:
+    """For a model with an `encoder`: the rate falls from the head down, and the lowest layers may be frozen."""
+    layers = model.encoder.layers
+    depths = dict.fromkeys(model.encoder.parameters(), 0)
+    for depth, layer in enumerate(layers, 1):
+        depths |= dict.fromkeys(layer.parameters(), depth)
+    for parameter, depth in depths.items():
+        if frozen_layers > 0 and depth <= frozen_layers:
+            parameter.requires_grad_(False)
+    # The top layer gets the decay squared. That is a slip in the paper's code, but its scores come from it.
+    multipliers = {parameter: decay ** (len(layers) + 2 - depth) for parameter, depth in depths.items()}
+    return Optimizer(model, args, scale_loss, multipliers, bias_correction=bias_correction)
+
+
+# ---- Faster forms of attention, in torch -----------------------------------------------------------------------------
+
+_ATTENTION_SCORES = 2**24  # the most scores that a row may hold at once
+_GPU_SCORES = 2**32 - 1  # in one call: past this, torch 2.13 drops other weights backward than it did forward
+
+
+def faster_attention(forms: tuple[str, ...], qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+    """`attention` by the fastest of the forms that Job.choose_kernels has found to agree with it."""
+    length = qkv.shape[1]
+    if "Triton" in forms and bias.shape[1:3] == (1, 1):
+        return fused_attention(qkv, bias, heads, p)
+    # The CPU's kernel has no dropout, and in bfloat16 its backward pass is four times slower than the plain form's.
+    slow = p > 0 or (qkv.requires_grad and qkv.dtype == torch.bfloat16 and length <= 512)
+    if "torch" in forms and (qkv.is_cuda or not slow):
+        return torch_attention(qkv, bias, heads, p)
+    if "blocks" in forms and heads * length**2 > _ATTENTION_SCORES:
+        return attention_in_blocks(qkv, bias, heads, p)
+    return attention(qkv, bias, heads, p)
+
+
+def torch_attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+    """torch's memory-efficient kernel, kept to the inputs that it takes and gets right."""
+    q, k, v = split_heads(qkv, heads)
+    rows, _, length, size = q.shape
+    if size % 8:  # or a GPU would store all the scores
+        q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
+    attend = functools.partial(F.scaled_dot_product_attention, dropout_p=p, scale=size**-0.5)
+    if rows * heads * length**2 <= _GPU_SCORES:
+        out = attend(q, k, v, bias)
+    else:
+        blocks = _query_blocks(q, bias, _GPU_SCORES // (rows * heads * length))
+        out = torch.cat([attend(queries, k, v, part) for queries, part in blocks], 2)
+    return out[..., :size].transpose(1, 2).flatten(2)
+
+
+def attention_in_blocks(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+    """`_attend` on one block of queries at a time, and again in the backward pass, so that memory stays linear."""
+    length = qkv.shape[1]
+    block = min(_ATTENTION_SCORES // (heads * length), length // 2)
+    return _AttendInBlocks.apply(*split_heads(qkv, heads), bias, p, max(1, block)).transpose(1, 2).flatten(2)
+
+
+def _query_blocks(q: Tensor, bias: Tensor, block: int) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(q.split(block, 2), bias.expand(-1, -1, q.shape[2], -1).split(block, 2), strict=True)
+
+
+class _AttendInBlocks(torch.autograd.Function):
+    """Nothing that a block allocates may outlive it.
+
+    What torch's own checkpointing keeps is small, but it lands among the freed scores, and the heap then grows as if
+    they were never freed.
+    """
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float, block: int) -> Tensor:
+        ctx.save_for_backward(q, k, v, bias)
+        ctx.p, ctx.block = p, block
+        ctx.random_state = torch.get_rng_state()
+        out = torch.empty_like(q)
+        for (queries, part), place in zip(_query_blocks(q, bias, block), out.split(block, 2), strict=True):
+            place.copy_(_attend(queries, k, v, part, p))
+        return out
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = (x.detach().requires_grad_() for x in ctx.saved_tensors[:3])
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(ctx.random_state)  # so that dropout draws the forward pass's masks
+            blocks = _query_blocks(q, ctx.saved_tensors[3].detach(), ctx.block)
+            for (queries, part), d_out in zip(blocks, gradient.split(ctx.block, 2), strict=True):
+                _attend(queries, k, v, part, ctx.p).backward(d_out)
+        return q.grad, k.grad, v.grad, None, None, None
+
+
+# ---- Faster forms of attention, masking and the head, in Triton ------------------------------------------------------
 #
 # A kernel takes its inputs, its outputs, its whole numbers and its fractions, in that order. Names in capitals are
 # fixed when it is compiled.
+
+try:
+    if not (torch.version.cuda or "TRITON_INTERPRET" in os.environ):
+        raise ImportError  # a job that can't use the kernels is spared the wait
+    import triton.language as tl
+    from triton import jit as _kernel
+except ImportError:  # the kernels are then plain functions that nothing calls
+    tl, _kernel = SimpleNamespace(tensor=None, constexpr=None), lambda function: function
 
 
 @torch.library.custom_op("nanoelectra::launch", mutates_args=["outputs"])
@@ -380,13 +683,13 @@ def _launch(
     kernel: str, grid: list[int], inputs: list[Tensor], outputs: list[Tensor], whole: list[int], fractions: list[float]
 ) -> None:
     """As an operator, a launch is opaque to torch.compile, which then needs no break in its graph."""
-    globals()[kernel][tuple(grid)](
-        *(x.contiguous() for x in inputs), *outputs, *whole, *fractions, enable_fp_fusion=True
-    )
+    inputs = [x.contiguous() for x in inputs]
+    globals()[kernel][tuple(grid)](*inputs, *outputs, *whole, *fractions, enable_fp_fusion=True)
 
 
-def fused_attention(qkv: Tensor, lengths: Tensor, heads: int, p: float) -> Tensor:
-    """`attention` over the first `lengths` [batch] tokens of each row. The output at padding is 0."""
+def fused_attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+    """`attention` for rows whose padding is all at their ends. The output there is 0."""
+    lengths = (bias[:, 0, 0] == 0).sum(1, dtype=torch.int32)
     seed = torch.randint(2**62, (1,), device=qkv.device) if p else lengths.new_empty(1, dtype=torch.int64)
     return _FusedAttention.apply(qkv, lengths, seed, heads, float(p))
 
@@ -729,547 +1032,680 @@ def _tempered(
     return tl.where(tokens == banned, float("-inf"), scores * (1 / TEMPERATURE))
 
 
-# ---- Networks --------------------------------------------------------------------------------------------------------
+# ---- Messages and errors ---------------------------------------------------------------------------------------------
 
 
-def _truncated_normal(weight: Tensor) -> Tensor:
-    edge = math.erf(2 / math.sqrt(2))  # cut at two deviations, by inverse CDF
-    return weight.detach().uniform_(-edge, edge).erfinv_().mul_(0.02 * math.sqrt(2))
+class Stopped(SystemExit):
+    """A signal or --max_minutes ended the run, and all is saved. It ends the script as a success."""
 
 
-def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = _truncated_normal) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    init(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
+def say(message: str, file: IO[str] | None = None) -> None:
+    """Print once for the whole job, clear of any progress bar. A lost terminal must not end a run."""
+    if os.environ.get("RANK", "0") == "0":
+        with contextlib.suppress(OSError):
+            tqdm.write("\n".join(map(printable, message.split("\n"))), file)
+            sys.stdout.flush()
 
 
-def _table(entries: int, width: int) -> nn.Embedding:
-    return nn.Embedding.from_pretrained(_truncated_normal(torch.empty(entries, width)), freeze=False)
-
-
-class Embeddings(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.dropout = config.hidden_dropout_prob
-        self.word = _table(config.vocab_size, config.embedding_size)
-        self.position = _table(config.max_position_embeddings, config.embedding_size)
-        self.segment = _table(config.type_vocab_size, config.embedding_size)
-        self.norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
-
-    def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
-        x = self.word(ids) + self.segment(segments) + self.position.weight[: ids.shape[1]]
-        return dropout(self.norm(x), self.dropout * self.training)
-
-
-class Layer(nn.Module):
-    """A post-LayerNorm transformer layer."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = config
-        self.qkv = linear(config.hidden_size, 3 * config.hidden_size)
-        self.attention_out = linear(config.hidden_size, config.hidden_size)
-        self.attention_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.up = linear(config.hidden_size, config.intermediate_size)
-        self.down = linear(config.intermediate_size, config.hidden_size)
-        self.output_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-
-    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
-        attention_p = self.config.attention_probs_dropout_prob * self.training
-        p = self.config.hidden_dropout_prob * self.training
-        attended = attention(self.qkv(x), bias, self.config.num_attention_heads, attention_p)
-        x = self.attention_norm(x + dropout(self.attention_out(attended), p))
-        return self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), p))
-
-
-class Encoder(nn.Module):
-    """Token ids, segment ids and a mask of real tokens, each [batch, length], to states [batch, length, hidden]."""
-
-    def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
-        super().__init__()
-        self.config = config
-        self.fused = False  # whether attention runs in Triton, which needs all padding at the rows' ends
-        self.packed = False  # whether the layers skip most of the padding, which needs the same
-        self.embeddings = embeddings or Embeddings(config)
-        self.project: nn.Module = nn.Identity()
-        if config.embedding_size != config.hidden_size:
-            self.project = linear(config.embedding_size, config.hidden_size, nn.init.xavier_uniform_)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
-
-    def forward(self, ids: Tensor, segments: Tensor, real: Tensor, depth: int | None = None) -> Tensor:
-        x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
-        bias: Any = real.sum(1, dtype=torch.int32) if self.fused else _padding_bias(real)
-        if self.packed:
-            places, bias = _pack(real)
-            x = F.pad(x.flatten(0, 1).index_select(0, places), (0, 0, 0, bias[-1].numel()))[None]
-        for layer in list(self.layers)[:depth]:
-            x = layer(x, bias)
-        if self.packed:
-            x = x.new_zeros(real.numel(), x.shape[-1]).index_copy_(0, places, x[0, : len(places)])
-            return x.unflatten(0, real.shape)
-        return x
-
-
-def _pack(real: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The flat places that are left when each block of 8 rows is cut to its longest, and the blocks' biases.
-
-    A last block of filler rounds the count up, since oneDNN builds a kernel for every new shape.
-    """
-    places = torch.arange(real.numel()).view_as(real)
-    lengths = [max(1, int(block.sum(1).max())) for block in real.split(8)]
-    kept = torch.cat([block[:, :n].flatten() for block, n in zip(places.split(8), lengths, strict=True)])
-    biases = [_padding_bias(block[:, :n]) for block, n in zip(real.split(8), lengths, strict=True)]
-    return kept, [*biases, torch.zeros(1, 1, 1, 32 - len(kept) % 32)]
-
-
-class Generator(nn.Module):
-    """Logits [batch, slots, padded vocab] at the masked positions. The padding is -inf and has no weights."""
-
-    def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
-        super().__init__()
-        self.encoder = Encoder(config, embeddings)
-        self.lm_dense = linear(config.hidden_size, config.embedding_size)
-        self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
-        self.lm_bias = nn.Parameter(torch.zeros(config.vocab_size))
-
-    def forward(self, ids: Tensor, segments: Tensor, real: Tensor, positions: Tensor) -> Tensor:
-        x = self.encoder(ids, segments, real)
-        return self.logits(x.gather(1, positions[..., None].expand(-1, -1, x.shape[-1])))  # of [batch, slots, hidden]
-
-    def logits(self, x: Tensor) -> Tensor:
-        padding = -len(self.lm_bias) % _VOCAB_BLOCK
-        table = F.pad(self.encoder.embeddings.word.weight, (0, 0, 0, padding))
-        bias = F.pad(self.lm_bias, (0, padding), value=-math.inf)
-        return F.linear(self.lm_norm(F.gelu(self.lm_dense(x))), table, bias)
-
-
-class Discriminator(nn.Module):
-    """A logit [batch, length] for "this token was replaced"."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.encoder = Encoder(config)
-        self.rtd_dense = linear(config.hidden_size, config.hidden_size)
-        self.rtd_out = linear(config.hidden_size, 1, nn.init.xavier_uniform_)
-
-    def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
-        return self.logits(self.encoder(ids, segments, real))
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self.rtd_out(F.gelu(self.rtd_dense(x)))[..., 0].float()
-
-
-def mean_over(values: Tensor, where: Tensor | None = None) -> Tensor:
-    """A metric: the sum of the values and their count. Unlike their mean, those add up over passes, steps and ranks."""
-    where = torch.ones_like(values, dtype=torch.bool) if where is None else where
-    return torch.stack([(values.detach().float() * where).sum(), where.sum().float()])
-
-
-# ---- The optimiser ---------------------------------------------------------------------------------------------------
-
-
-_MUON_MOMENTUM = 0.95
-_MUON_RMS = 0.2  # of an update before the rate: about Adam's, so that their rates are comparable
-_MUON_ADAM_RATE = 1 / 3  # for the weights that stay with Adam; at Muon's full rate the generator learns more slowly
-_LOSS_SCALE_GROWTH = 2000  # good steps in a row after which float16's loss scale doubles
-
-
-def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
-    """The paper's schedule, with steps counted from 0. Warm-up and decay multiply."""
-    return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
-
-
-def _is_hidden_matrix(name: str, p: Tensor) -> bool:
-    """Muon's share: every linear map between hidden states. Tables and heads with one output stay with Adam."""
-    return p.ndim == 2 and len(p) > 1 and "embeddings" not in name
-
-
-def orthogonalise(x: Tensor) -> Tensor:
-    """Push the singular values of each of x's matrices toward 1, by Muon's iteration (Jordan et al., 2024)."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalise(x.mT).mT
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:  # elsewhere bfloat16 is the slower type
-        x = x.bfloat16()
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
-
-
-@dataclass(frozen=True, kw_only=True)
-class AdamSettings:
-    wd: float = 0.0
-    adam_betas: tuple[float, ...] = (0.9, 0.999)
-    adam_epsilon: float = 1e-6
-    max_grad_norm: float = 1.0
-
-
-class Optimizer:
-    """The paper's Adam: one global clip, no bias correction, decoupled decay on all but biases and LayerNorm.
-
-    With `muon`, the hidden matrices take orthogonalised momentum steps, and Adam moves the rest at a lower rate.
-    A step with a non-finite gradient changes no weight. A step never waits for the device, and changes its state only
-    in place, so that a CUDA graph can replay it.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        args: AdamSettings,
-        scale_loss: bool = False,
-        multipliers: dict[str, float] | None = None,  # of the rate, by parameter name
-        muon: bool = False,
-        bias_correction: bool = False,  # as in torch's and transformers' AdamW
-    ) -> None:
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.max_grad_norm = args.max_grad_norm or math.inf
-        self.scale_loss = scale_loss
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        self._state: dict[str, dict[str, Tensor]] = {}
-        self._matrices: dict[tuple[torch.Size, int, float], list[str]] = {}  # Muon's, in sets that step together
-        self._wd = args.wd
-        device = next(model.parameters()).device
-        for name, p in self.parameters.items():
-            multiplier = (multipliers or {}).get(name, 1.0)
-            if muon and _is_hidden_matrix(name, p):
-                blocks = 3 if name.endswith("qkv.weight") else 1  # as one matrix, V's gradient would drown Q's and K's
-                self._matrices.setdefault((p.shape, blocks, multiplier), []).append(name)
-                self._state[name] = {"momentum": torch.zeros_like(p)}
-            else:
-                multiplier *= _MUON_ADAM_RATE if muon else 1
-                groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
-                steps = torch.tensor(0.0 if bias_correction else 1e9, device=device)  # so late that it corrects nothing
-                self._state[name] = {"step": steps, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-        self.adam = torch.optim.AdamW(
-            [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
-            betas=(args.adam_betas[0], args.adam_betas[1]),
-            eps=args.adam_epsilon,
-            fused=True,
-            capturable=device.type == "cuda",
-        )
-        self.adam.state.update({self.parameters[name]: state for name, state in self._state.items() if "step" in state})
-        self.loss_scale = torch.tensor(1024.0 if scale_loss else 1.0, device=device)  # multiply the loss by this
-        self.good_steps = torch.tensor(0, device=device)  # in a row
-        self.bad_steps = torch.tensor(0, device=device)  # in a row
-        self._skipped = torch.tensor(0, device=device)  # since the last check
-
-    def step(self, lr: float | Tensor) -> Tensor:
-        """Update the weights, clear the gradients and return their norm before clipping."""
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True) / self.loss_scale
-        good = norm.isfinite()
-        for group in self.adam.param_groups:
-            group["lr"] = lr * group["multiplier"]
-        # The fused kernel divides by grad_scale, which here unscales and clips at once, and skips on found_inf.
-        clip = (norm / self.max_grad_norm).clamp(min=1)
-        vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
-        self.adam.step()
-        for (_, blocks, multiplier), names in self._matrices.items():
-            self._muon_step(names, blocks, lr * multiplier, self.loss_scale * clip, good)
-        self.zero_grad()
-        self.good_steps.add_(1).mul_(good)
-        self.bad_steps.add_(1).mul_(~good)
-        self._skipped += ~good
-        if self.scale_loss:
-            self.loss_scale *= torch.where(good, 1.0 + (self.good_steps % _LOSS_SCALE_GROWTH == 0), 0.5)
-        return norm
-
-    def zero_grad(self) -> None:
-        for p in self.parameters.values():
-            p.grad = None
-
-    @torch.no_grad()
-    def _muon_step(self, names: list[str], blocks: int, lr: float | Tensor, grad_scale: Tensor, good: Tensor) -> None:
-        weights: list[Any] = [self.parameters[name] for name in names]
-        momenta = [self._state[name]["momentum"] for name in names]
-        gradient = torch.stack([p.grad for p in weights]) / grad_scale
-        old = torch.stack(momenta)
-        momentum = old.lerp(gradient, 1 - _MUON_MOMENTUM).where(good, old)
-        direction = gradient.lerp(momentum, _MUON_MOMENTUM).unflatten(1, (blocks, -1)).flatten(0, 1)
-        update = orthogonalise(direction) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
-        update = (update.reshape_as(old) + self._wd * torch.stack(weights)).where(good, 0)
-        torch._foreach_copy_(momenta, momentum.unbind())
-        torch._foreach_sub_(weights, (lr * update).unbind())
-
-    def _tensors(self) -> dict[str, list[Tensor]]:
-        """All that a step changes."""
-        return {
-            "weights": [p.detach() for p in self.parameters.values()],
-            "moments": [moment for state in self._state.values() for moment in state.values()],
-            "loss scale": [self.loss_scale],
-            "counts": [self.good_steps, self.bad_steps, self._skipped],
-        }
-
-    def check(self, step: int, last_step: int) -> None:
-        """Stop a run whose gradients stay non-finite. This waits for the device, so call it only to log or save."""
-        if (bad := int(self.bad_steps)) >= min(20, last_step):
-            raise UserError(
-                f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
-                "steps changed nothing; try --dtype float32, or a new run with a lower --lr"
-            )
-        if skipped := int(self._skipped):
-            say(f"warning: skipped {skipped} of the steps up to {step}, whose gradient was not finite")
-            self._skipped.zero_()
-
-    def state_dict(self) -> dict[str, Any]:
-        scaler = {"good_steps": self.good_steps, "bad_steps": self.bad_steps}
-        if self.scale_loss:
-            scaler["loss_scale"] = self.loss_scale
-        return {"optimizer": self._state, "scaler": scaler}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, moments in self._state.items():
-            for key, moment in moments.items():
-                moment.copy_(state["optimizer"][name][key])
-        self.good_steps.copy_(state["scaler"]["good_steps"])
-        self.bad_steps.copy_(state["scaler"]["bad_steps"])
-        if self.scale_loss and "loss_scale" in state["scaler"]:
-            self.loss_scale.copy_(state["scaler"]["loss_scale"])
-
-
-def layerwise_optimizer(
-    model: nn.Module,
-    args: AdamSettings,
-    decay: float,
-    scale_loss: bool = False,
-    frozen_layers: int = 0,
-    bias_correction: bool = False,
-) -> Optimizer:
-    """For a model with an `encoder`: the rate falls from the head down, and the lowest layers may be frozen."""
-    encoder: Any = model.encoder
-    multipliers = {}
-    for name, parameter in encoder.named_parameters("encoder"):
-        depth = int(name.split(".")[2]) + 1 if name.startswith("encoder.layers.") else 0
-        parameter.requires_grad_(frozen_layers <= 0 or depth > frozen_layers)
-        # The top layer gets the decay squared. That is a slip in the paper's code, but its scores come from it.
-        multipliers[name] = decay ** (len(encoder.layers) + 2 - depth)
-    return Optimizer(model, args, scale_loss, multipliers, bias_correction=bias_correction)
-
-
-# ==== FILES AND PROCESSES =============================================================================================
-
-# ---- Checks of what the code computes --------------------------------------------------------------------------------
-
-
-def _with_fixed_weights(kind: Callable[[Config], nn.Module], config: Config) -> Any:
-    """A network whose weights follow from their names, and are large enough for every part to show in its output."""
-    config = replace(
-        config, vocab_size=min(config.vocab_size, 1024), intermediate_size=min(config.intermediate_size, 256)
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        network = kind(config).eval()
-    for name, weight in network.named_parameters():
-        bits = np.random.PCG64(zlib.crc32(name.encode())).random_raw(weight.numel()) >> 40
-        values = torch.from_numpy(bits.astype(np.float32) / 2**23 - 1).view_as(weight)  # uniform within ±1
-        if weight.ndim < 2:
-            weight.data = values / 4 + name.endswith("norm.weight")
-        else:  # a layer adds only a little to its input, or the deep layers would find all tokens alike
-            gain = 0.5 if name.endswith(("attention_out.weight", "down.weight")) else 2.5
-            weight.data = values * gain / math.sqrt(weight.shape[-1])
-    return network
-
-
-def _require_same(what: str, fused: Tensor, plain: Tensor, inputs: list[Tensor], dtype: torch.dtype) -> None:
-    """Raise unless the two agree, and their gradients too, as closely as `dtype` allows."""
-    direction, results = torch.randn_like(plain, dtype=torch.float32), []
-    for out in (fused, plain):
-        gradients = torch.autograd.grad((out * direction).sum(), inputs, materialize_grads=True)
-        results.append((out.detach().float(), torch.cat([gradient.flatten().float() for gradient in gradients])))
-    for part, actual, expected in zip(("output", "gradient"), *results, strict=True):
-        error = float((actual - expected).norm() / expected.norm())
-        if not error <= max(2e-3, 3 * torch.finfo(dtype).eps):
-            raise ArithmeticError(f"the fused {what}'s {part} is {error:.1%} off the torch form's")
-
-
-def _compare_attention(config: Config, length: int, device: torch.device, dtype: torch.dtype) -> None:
-    heads, size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
-    lengths = torch.tensor([length, length // 3 + 1, 0], dtype=torch.int32, device=device)
-    real = torch.arange(length, device=device) < lengths[:, None]
-    qkv = torch.randn(3, length, 3 * heads * size, device=device, dtype=dtype, requires_grad=True)
-    plain = attention(qkv.float(), _padding_bias(real), heads, 0.0)
-    _require_same("attention", fused_attention(qkv, lengths, heads, 0.0), plain * real[..., None], [qkv], dtype)
-
-    if config.attention_probs_dropout_prob:
-        _compare_dropout(heads, size, config.attention_probs_dropout_prob, device, dtype)
-
-
-def _compare_dropout(heads: int, size: int, p: float, device: torch.device, dtype: torch.dtype) -> None:
-    """Dropout is compiled into kernels of its own, so they too are tried on several blocks and with padding."""
-    length = 144 if device.type == "cuda" else 48  # the interpreter is slow, and its blocks are smaller
-    lengths = torch.tensor([length, length - 13], dtype=torch.int32, device=device)
-    real, seed = torch.arange(length, device=device) < lengths[:, None], torch.randint(2**62, (1,), device=device)
-    qkv = torch.randn(2, length, 3, heads, size, device=device, dtype=dtype, requires_grad=True)
-
-    def fused(qkv: Tensor) -> Tensor:
-        return (
-            _FusedAttention.apply(qkv.flatten(2), lengths, seed, heads, p).unflatten(2, (heads, size)).transpose(1, 2)
-        )
-
-    # Through values that are one-hot, the output shows which weights the seed drops.
-    one_hot, blank, kept = torch.eye(length, device=device), torch.zeros_like(qkv), []
-    for values in F.pad(one_hot, (0, -length % size)).split(size, 1):
-        blank[:, :, 2] = values[:, None]
-        kept.append(fused(blank) != 0)
-    mask = torch.cat(kept, -1)[..., :length]  # [rows, heads, queries, keys]
-    if abs((dropped := 1 - float(mask[0].float().mean())) - p) > 3 / length:
-        raise ArithmeticError(f"the fused attention drops {dropped:.1%} of its weights, not {p:.1%}")
-    q, k, v = qkv.float().permute(2, 0, 3, 1, 4)
-    weights = _attend(q, k, one_hot, _padding_bias(real), 0.0) * mask / (1 - p)
-    _require_same("attention dropout", fused(qkv), weights @ v, [qkv], dtype)
-
-
-def _compare_encoders(config: Config, length: int, device: torch.device, mode: str = "fused") -> None:
-    """Finds an edit to the bias, or one that 16 bits would hide."""
-    encoder = _with_fixed_weights(Encoder, config).to(device)
-    ids = torch.randint(encoder.config.vocab_size, (2, min(length, 512)), device=device)
-    real = torch.ones_like(ids, dtype=torch.bool)
-    real[1, 9:] = False
-    plain = encoder(ids, ids % config.type_vocab_size, real) * real[..., None]
-    setattr(encoder, mode, True)
-    fused = encoder(ids, ids % config.type_vocab_size, real) * real[..., None]
-    _require_same("encoder", fused, plain, [p for p in encoder.parameters() if p.requires_grad], torch.float32)
-
-
-def compare_masking(ids: Tensor, special: SpecialIds, mask_prob: float, replace_prob: float) -> None:
-    """Raise unless both forms mask these rows alike."""
-    inputs = (ids, torch.rand(len(ids), 2, ids.shape[1], device=ids.device), special, mask_prob, replace_prob)
-    if not all(map(torch.equal, fused_mask_tokens(*inputs), mask_tokens(*inputs))):
-        raise ArithmeticError("the fused masking chooses other tokens than the torch form")
-
-
-def compare_heads(
-    vocab: int, temperature: float, disallow_correct: bool, device: torch.device, dtype: torch.dtype
-) -> None:
-    """Raise unless both forms give the same losses, gradients and samples."""
-    logits = 3 * temperature * torch.randn(2, 16, vocab, device=device)
-    logits = F.pad(logits, (0, -vocab % _VOCAB_BLOCK), value=-math.inf).to(dtype).requires_grad_()
-    targets = torch.stack([logits[0].argmax(-1), torch.randint(vocab, (16,), device=device)])
-    inputs = (logits, targets, torch.rand(2, 16, device=device), temperature, disallow_correct)
-    (fused, *fused_choices), (plain, *plain_choices) = fused_loss_and_sample(*inputs), loss_and_sample(*inputs)
-    _require_same("head", fused, plain, [logits], dtype)
-    if (torch.stack(fused_choices) != torch.stack(plain_choices)).sum() > 3:  # rounding may tip a sample or two
-        raise ArithmeticError("the fused head picks other tokens than the torch form")
-
-
-def _as_electra(network: Any, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
-    """What the published ELECTRA computes from this network's weights. It is the yardstick for edits: leave it be."""
-    weights = {name.removeprefix("encoder."): weight for name, weight in network.state_dict().items()}
-    config = getattr(network, "encoder", network).config
-
-    def dense(x: Tensor, name: str) -> Tensor:
-        return F.linear(x, weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias"))
-
-    def norm(x: Tensor, name: str) -> Tensor:
-        scale, shift = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias")
-        return F.layer_norm(x, x.shape[-1:], scale, shift, config.layer_norm_eps)
-
-    words, places, kinds = (weights.pop(f"embeddings.{name}.weight") for name in ("word", "position", "segment"))
-    x = norm(words[ids] + places[: ids.shape[1]] + kinds[segments], "embeddings.norm")
-    x = x if config.embedding_size == config.hidden_size else dense(x, "project")
-    for layer in (f"layers.{i}" for i in range(config.num_hidden_layers)):
-        parts = dense(x, f"{layer}.qkv").chunk(3, -1)
-        q, k, v = (part.unflatten(-1, (config.num_attention_heads, -1)).transpose(1, 2) for part in parts)
-        mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2).flatten(2)
-        x = norm(x + dense(mixed, f"{layer}.attention_out"), f"{layer}.attention_norm")
-        x = norm(x + dense(nn.GELU()(dense(x, f"{layer}.up")), f"{layer}.down"), f"{layer}.output_norm")
-    if isinstance(network, Generator):
-        x = norm(nn.GELU()(dense(x, "lm_dense")), "lm_norm") @ words.T + weights.pop("lm_bias")
-    if isinstance(network, Discriminator):
-        x = dense(nn.GELU()(dense(x, "rtd_dense")), "rtd_out")[..., 0]
-    if weights:
-        raise KeyError(min(weights))
-    return x
-
-
-@torch.no_grad()
-def _departure(kind: type[nn.Module], config: Config) -> list[float]:
-    """Some of the network's outputs on fixed weights and rows, or none if it computes just what ELECTRA does."""
-    network = _with_fixed_weights(kind, config)
-    vocab, ours, theirs = getattr(network, "encoder", network).config.vocab_size, [], []
-    for length, real_tokens in ((16, 11), (512, 500)) if kind is Encoder else ((16, 11),):
-        places = torch.arange(min(length, config.max_position_embeddings))[None]
-        real = places < real_tokens
-        inputs = (places * 37 % vocab, (places > 5) * (config.type_vocab_size - 1), real)
-        out = network(*inputs, places)[..., :vocab] if kind is Generator else network(*inputs)
-        ours.append(out[real].flatten())
-        with contextlib.suppress(KeyError, RuntimeError):  # a weight was added, removed or reshaped
-            theirs.append(_as_electra(network, *inputs)[real].flatten())
-    if len(theirs) == len(ours) and all(map(_close, ours, theirs)):
-        return []
-    return [round(x, 6) for out in ours for x in out[torch.linspace(0, len(out) - 1, 8).long()].tolist()]
-
-
-def _close(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and bool((one - other).norm() <= 5e-5 * other.norm())
-
-
-_DEPARTURES: dict[str, list[float]] = {}
-
-
-def _probe(config: Config, weights: Iterable[str]) -> dict[str, list[float]]:
-    """How this code's networks of that shape depart from ELECTRA: the encoder, and any head among these weights.
-
-    It doesn't depend on trained values, so it sees an edit before the first step, and survives training elsewhere.
-    """
-    heads = {"lm_bias": Generator, "rtd_out.bias": Discriminator}
-    found = {}
-    for kind in [Encoder, *(heads[name] for name in weights if name in heads)]:
-        if (key := f"{kind} {config}") not in _DEPARTURES:
-            with torch.autocast("cpu", enabled=False), torch.device("cpu"):
-                precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-                torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
-                _DEPARTURES[key] = _departure(kind, config)
-                torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
-        found[kind.__name__] = _DEPARTURES[key]
-    return {name: outputs for name, outputs in found.items() if outputs}
-
-
-def _require_same_network(
-    recorded: dict[str, list[float]], values: dict[str, Any], weights: Iterable[str], source: object
-) -> None:
-    """Refuse a network that behaved otherwise in the code that saved it. `values` are its Config's, as saved."""
-    config = _config_from(values, source)
-    now = _probe(config, weights)
-    for kind in dict.fromkeys([*recorded, *now]):
-        if _close(torch.tensor(now.get(kind, [])), torch.tensor(recorded.get(kind, []))):
-            continue
-        then = "a changed" if kind in recorded else "the plain ELECTRA"
-        here = "the plain ELECTRA" if kind not in now else "another" if kind in recorded else "a changed"
-        unknown = [name for name in values if name not in asdict(config) and name not in _FOLDER_KEYS]
-        new = [name for name in weights if name.startswith("encoder.") and name not in _transformers_names(config)]
-        details = f" (it has {', '.join([*unknown, *new[:1]])})" if kind in recorded and (unknown or new) else ""
-        raise UserError(
-            f"{source} was trained with {then} {kind}{details}, and this model.py computes {here} one. Use the "
-            "model.py that trained it. To load its weights anyway, delete 'probe' from its export's config.json"
-        )
-
-
-# ---- Files -----------------------------------------------------------------------------------------------------------
-
-
-_CHECK_THE_PATH = "check the path, rights and free space"
+def printable(text: object) -> str:
+    """One line. Users' ids, names and passages may hold characters that a terminal would obey."""
+    unsafe = "[\0-\x08\n-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], str(text))
 
 
 @contextlib.contextmanager
 def users_files() -> Iterator[None]:
-    """An OSError in this block is about the user's files, so clean_exit prints it without a traceback."""
+    """An OSError in this block is about the user's files, so it needs no traceback."""
     try:
         yield
     except OSError as error:
-        error.add_note(_CHECK_THE_PATH)
-        raise
+        remedy = "raise the limit with ulimit -n" if error.errno == errno.EMFILE else "check the path, rights and space"
+        raise UserError(f"{error.filename or 'a file'}: {error.strerror or error}; {remedy}") from error
 
 
-_MAX_JSON_VALUES = 10**7  # each takes up to 80 bytes once it is parsed
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextlib.contextmanager
+def memory_advice(flag: str, rows: int) -> Iterator[None]:
+    """Turn running out of memory into a message that names the value to try."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        remedy = f"{flag} {rows // 2}" if rows > 1 else "shorter rows or a smaller model"
+        raise UserError(
+            f"out of memory with {rows} rows a pass; try {remedy}. A run that has a checkpoint, or "
+            "was given --global_batch_size, keeps its global batch"
+        ) from None
+
+
+@contextlib.contextmanager
+def clean_exit() -> Iterator[None]:
+    """Decorates a script's main: what the user can mend ends in one message, and only a bug in a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # any text prints in any locale
+    try:
+        if not tokenizers.__version__.startswith("0."):  # 1.0 has no trainers, and encodes through another class
+            raise UserError(f"tokenizers {tokenizers.__version__} is not supported; run: pip install 'tokenizers<1'")
+        yield
+    except Stopped as stop:
+        traceback.clear_frames(stop.__traceback__)  # they hold the DDP module
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, RuntimeError, MemoryError) as error:
+        message = str(error)
+        lost_rank = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in message.lower())
+        if lost_rank:
+            message = (
+                f"another rank failed, or was silent past --timeout ({message}). Run the command again to resume; "
+                "if the ranks never connected, check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with NCCL_DEBUG=INFO"
+            )
+        elif _is_out_of_memory(error):
+            message = "out of memory; free the device, or use a smaller model, shorter rows or smaller files"
+        elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            message = f"torch.compile failed; pass --no_compile to run without it ({message})"
+        elif not isinstance(error, UserError):
+            raise
+        if lost_rank or os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(3)  # let the first rank or the cause speak: torchrun then ends this process before it repeats
+        sys.exit(printable(f"error: {message}"))
+    if dist.is_initialized():
+        gc.collect()  # DDP must go first: as the group's last owner, it could wait for gloo's threads with the GIL held
+        dist.destroy_process_group()
+
+
+# ---- Settings and flags ----------------------------------------------------------------------------------------------
+
+
+class Parser(argparse.ArgumentParser):
+    """Hyphens stand for underscores, abbreviations are refused, and help shows the defaults and fits the terminal."""
+
+    def __init__(self, description: str | None, usage: str | None = None) -> None:
+        width = min(100, shutil.get_terminal_size().columns - 2)
+        wrap = functools.partial(textwrap.fill, width=width, break_on_hyphens=False)
+        paragraphs = []
+        for text in (description or "").strip().split("\n\n"):
+            commands = [wrap(line, subsequent_indent=" " * 8) for line in text.split("\n")]
+            paragraphs.append("\n".join(commands) if text.startswith(" ") else wrap(text))
+        formatter: Any = functools.partial(argparse.RawDescriptionHelpFormatter, width=width, max_help_position=34)
+        super().__init__(None, usage, "\n\n".join(paragraphs), allow_abbrev=False, formatter_class=formatter)
+        self._group = functools.cache(self.add_argument_group)
+
+    def flag(self, names: str, kind: Any, default: Any, text: str, group: str = "flags", **options: Any) -> None:
+        """`kind` is bool for a switch, a list of choices, or a function that reads the value."""
+        if kind is bool:
+            options.setdefault("action", "store_true")
+        else:
+            options.setdefault("metavar", re.split("[-_]", names.split()[0])[-1].upper())
+            options["choices" if isinstance(kind, list) else "type"] = kind
+            text += f"; one of {', '.join(map(str, kind))}" if isinstance(kind, list) else ""
+            text += " (required)" if options.get("required") else ""
+            text += "" if default is None else f" (default: {default})"
+        self._group(group).add_argument(*names.split(), default=default, help=text.replace("%", "%%"), **options)
+
+    def read(self, argv: list[str] | None) -> argparse.Namespace:
+        words = sys.argv[1:] if argv is None else argv
+        return self.parse_args([re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), w) for w in words])
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (--help lists the flags)")
+
+
+def number(kind: type, interval: str) -> Callable[[str], Any]:
+    """A flag's type: an int or a float in an interval such as "[0, 1)"."""
+    low, high = map(float, interval[1:-1].split(","))
+
+    def read(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            x = kind(text)
+            if low < x < high or (x == low and interval[0] == "[") or (x == high and interval[-1] == "]"):
+                return x
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number in {interval}")
+
+    return read
+
+
+COUNT, WHOLE = number(int, "[1, 1e12]"), number(int, "[0, inf)")
+ROWS, LENGTH = number(int, f"[1, {LIMITS['rows in a batch']}]"), number(int, "[8, 1048576]")
+POSITIVE, NON_NEGATIVE = number(float, "(0, inf)"), number(float, "[0, inf)")
+SHARE, SHARE_BELOW_ONE = number(float, "[0, 1]"), number(float, "[0, 1)")
+
+
+def flag(default: Any, text: str, kind: Any = None, **options: Any) -> Any:
+    """A field of a settings class, with its help. Any field is a flag, and a resumed run must repeat it unless `free`.
+
+    The default MISSING makes it required. `kind` reads the value where the field's type allows too much. Other options
+    are `also` (another name), `group` (a heading in --help, for the following fields too) and `metavar`.
+    """
+    return field(default=default, metadata={"text": text, **options} | ({"kind": kind} if kind else {}))
+
+
+def _options(settings: type, name: str) -> dict[str, Any]:
+    """A field that a subclass gives another default keeps the rest of its flag."""
+    options: dict[str, Any] = {}
+    for base in reversed(settings.__mro__):
+        if name in getattr(base, "__dataclass_fields__", {}):
+            options |= base.__dataclass_fields__[name].metadata  # type: ignore[attr-defined]
+    return options
+
+
+def without_none(annotation: Any) -> Any:
+    is_union = get_origin(annotation) in (Union, UnionType)
+    return next(kind for kind in get_args(annotation) if kind is not NoneType) if is_union else annotation
+
+
+def read_flags(settings: type, description: str | None, argv: list[str] | None = None) -> dict[str, Any]:
+    """The flags that were given, by the names of the settings class's fields. Make it with `Settings(**flags)`."""
+    parser, annotations, group = Parser(description, "%(prog)s [flags]"), get_type_hints(settings), "flags"
+    flags = [f for f in fields(settings) if f.name != "given"]
+    for f in sorted(flags, key=lambda f: f.name in TrainingSettings.__dataclass_fields__):  # a script's own come first
+        options, kind = _options(settings, f.name), without_none(annotations[f.name])
+        names, text = f"--{f.name} {options.pop('also', '')}", options.pop("text", f.name.replace("_", " "))
+        group = options.setdefault("group", group)
+        options.pop("free", None)
+        if get_origin(kind) in (tuple, list):
+            kind, options["nargs"] = get_args(kind)[0], "+"
+        kind = options.pop("kind", list(get_args(kind)) if get_origin(kind) is Literal else kind)
+        if f.default not in (None, MISSING, ()) and kind is not bool:
+            text += f" (default: {' '.join(map(str, f.default)) if isinstance(f.default, tuple) else f.default})"
+        parser.flag(names, kind, None, text, required=f.default is MISSING, **options)
+        if kind is bool and f.default is not False:
+            parser.flag(f"--no_{f.name}", bool, None, "the opposite", group, action="store_false", dest=f.name)
+    values = {name: x for name, x in vars(parser.read(argv)).items() if x is not None}
+    if "adam_betas" in values:  # which may come in one word or in two
+        values["adam_betas"] = sum(values["adam_betas"], [])
+    return with_tuples(values) | ({"given": tuple(values)} if "given" in annotations else {})
+
+
+def _betas(text: str) -> list[float]:
+    return [SHARE_BELOW_ONE(beta) for beta in text.strip("()[], ").replace(",", " ").split()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """What every trainer has. A default of None is settled once, before training, from the preset or the model."""
+
+    given: tuple[str, ...] = flag((), "not a flag, but the names of those on the command line", free=True)
+
+    wd: float = flag(0.0, "decoupled weight decay", NON_NEGATIVE, group="the optimiser")
+    adam_betas: tuple[float, ...] = flag((0.9, 0.999), "two decay rates", _betas)
+    adam_epsilon: float = flag(1e-6, "added outside the root", POSITIVE)
+    max_grad_norm: float = flag(1.0, "clip the whole gradient to this norm; 0 for no clip", NON_NEGATIVE)
+    lr: float = flag(None, "peak learning rate (default: the preset's)", POSITIVE)
+    num_train_steps: int = flag(None, "updates in all (default: the preset's)", COUNT)
+    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: the preset's)", ROWS)
+    hidden_dropout_prob: float | None = flag(None, "on states (default: a saved model's, else 0.1)", SHARE_BELOW_ONE)
+    attention_dropout_prob: float | None = flag(None, "on attention (default: likewise)", SHARE_BELOW_ONE)
+    seed: int = flag(0, "decides weights, data order, masks and dropout", number(int, "[0, 4294967296)"))
+
+    output_dir: Path = flag(MISSING, "the run's folder", free=True, group="the run")
+    do_train: bool = flag(False, "train; with neither this nor --do_eval, both are done where there is data", free=True)
+    do_eval: bool = flag(False, "evaluate", free=True)
+    log_interval: int = flag(100, "steps between log lines", COUNT, free=True)
+    tensorboard: bool = flag(False, "also write the metrics to OUTPUT_DIR/tensorboard", free=True)
+    save_interval: int = flag(1000, "steps between checkpoints", COUNT, free=True)
+    max_saved_ckpt: int = flag(5, "checkpoints to keep", COUNT, free=True, metavar="COUNT")
+    max_minutes: float | None = flag(None, "save and stop after this long", POSITIVE, free=True)
+    allow_unknown: bool = flag(False, "go on though the vocabulary lacks over a tenth of the text", free=True)
+
+    batch_size: int | None = flag(None, "most rows per process and pass", ROWS, free=True, group="devices")
+    num_accumulated: int | None = flag(None, "passes per update; times --batch_size, the batch", ROWS, free=True)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag("auto", "of the matrix products", free=True)
+    kernels: Literal["auto", "triton", "torch"] = flag("auto", "auto: on a GPU, Triton's if they match", free=True)
+    compile: bool | None = flag(None, "use torch.compile (default: only in pre-training on a GPU)", free=True)
+    gpus: str | None = flag(None, "the device of each local rank, as 0,1; -1 for the CPU", free=True)
+    timeout: float = flag(1800, "seconds to wait for another rank", number(float, "(0, 1e7]"), free=True)
+    comm_backend: str | None = flag(None, "accepted for GluonNLP's commands, without effect", free=True)
+
+    def __post_init__(self) -> None:
+        if len(self.adam_betas) != 2:
+            raise UserError("--adam_betas takes two numbers, as 0.9,0.999")
+        if self.tensorboard and not importlib.util.find_spec("tensorboard"):
+            raise UserError("--tensorboard needs a package that is not installed; run: pip install tensorboard")
+        if self.tensorboard and printable(self.output_dir) != str(self.output_dir):
+            raise UserError(f"--tensorboard can't write under the name {self.output_dir}; choose a plain --output_dir")
+        if self.gpus and not re.fullmatch(r"-1|\d+(,\d+)*", self.gpus):
+            raise UserError(f"--gpus {self.gpus} is not a list of device numbers, as 0,1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuningSettings(TrainingSettings):
+    backbone_path: str | None = flag(None, "a model folder, run, checkpoint or hub name", free=True, group="the model")
+    param_checkpoint: str | None = flag(None, "a fine-tuned one, to use or to train further", free=True)
+    model_name: str | None = flag(None, "the preset of the rates (default: the nearest)", list(PRESETS), free=True)
+    epochs: float = flag(2.0, "passes over the rows", number(float, "(0, 1e6]"), group="the optimiser")
+    warmup_ratio: float = flag(0.1, "share of the steps with a rising rate", SHARE)
+    layerwise_decay: float = flag(None, "rate factor per layer down (default: the preset's)", number(float, "(0, 1]"))
+    num_train_steps: int = flag(None, "updates in all (default: by --epochs)")
+    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: 32)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backbone_path and self.param_checkpoint:
+            raise UserError("give --backbone_path or --param_checkpoint, not both")
+        for name, path in vars(self).items():
+            is_output = name.endswith("_file") and path and self.output_dir and OUTPUTS.fullmatch(path.name)
+            if is_output and path.resolve().parent == self.output_dir.resolve():
+                raise UserError(f"the results would replace --{name} {path}; choose another --output_dir")
+
+
+def nearest_preset(config: Config) -> str:
+    """By the size of the layers."""
+
+    def distance(name: str) -> float:
+        sizes = [shape.num_hidden_layers * shape.hidden_size**2 for shape in (PRESETS[name].config, config)]
+        return max(sizes) / min(sizes)
+
+    return min(PRESETS, key=distance)
+
+
+def with_defaults(args: Any, defaults: dict[str, Any]) -> Any:
+    """Settle the settings that are still None."""
+    return replace(args, **{name: x for name, x in defaults.items() if getattr(args, name) is None})
+
+
+def plain_values(value: Any) -> Any:
+    """As JSON has them, which is also what a checkpoint may hold."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    """From JSON, which has only lists."""
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
+
+
+def recipe_of(settings: Any) -> dict[str, Any]:
+    """The settings that decide what a run computes: all that are not marked free."""
+    names = [f.name for f in fields(settings) if not _options(type(settings), f.name).get("free")]
+    return plain_values({name: getattr(settings, name) for name in names})
+
+
+def with_dropout(config: Config, args: TrainingSettings) -> Config:
+    """The config with the dropout flags that were given."""
+    given: Any = dict(hidden_dropout_prob=args.hidden_dropout_prob)
+    given["attention_probs_dropout_prob"] = args.attention_dropout_prob
+    return replace(config, **{name: p for name, p in given.items() if p is not None})
+
+
+# ---- The job: processes and devices ----------------------------------------------------------------------------------
+
+# NVIDIA's figures for dense 16-bit products. The first pattern that the card's name has counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "H[12]00": 989, r"A100\b": 312}
+
+
+def wait_for_ranks() -> None:
+    """A barrier that needs no GPU."""
+    dist.all_reduce(torch.zeros(1))
+
+
+class Job:
+    """This process's place among the ranks, under torchrun or alone. Making one joins the process group."""
+
+    def __init__(self, args: Any) -> None:
+        self.args = args
+        self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.device = _choose_device(args.gpus, local_world)
+        self.cuda = self.device.type == "cuda"
+        self.attention: Callable[..., Tensor] = attention  # until choose_kernels has found a faster form
+        self._fused: dict[str, bool] = {}  # whether each Triton kernel that was tried is in use
+        self._started = time.monotonic()
+        self._signalled = False
+        if self.cuda:
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # a CUDA graph can't capture the default one
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it is reported to round dropout, and to give NaN with a mask
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # or a rank whose capture fails may leave others waiting
+        else:
+            keep_freed_memory()
+            multiply_with_onednn()
+        timeout = timedelta(seconds=args.timeout)
+        store = _rendezvous(timeout, one_node=local_world == self.world)
+        backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, timeout=timeout)
+        automatic, self._memory = "float32", 0
+        if self.cuda:  # all ranks go by the least of their GPUs, or they would count passes differently
+            card = torch.cuda.get_device_properties(self.device)
+            automatic = "bfloat16" if min(self.gather(card.major)) >= 8 else "float16"
+            self._memory = min(self.gather(card.total_memory))
+        self.dtype = getattr(torch, automatic if args.dtype == "auto" else args.dtype)
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.cuda
+
+    def choose_dtype(self, checkpoint: dict[str, Any], cpu_bfloat16: bool = False) -> None:
+        """Under --dtype auto, a resumed run keeps its type, and a new one may take a processor's bfloat16."""
+        if self.args.dtype != "auto" or self._interpreting() or self.dtype == torch.float16:
+            return
+        if checkpoint.get("device") == self.device.type:
+            self.dtype = getattr(torch, checkpoint["dtype"])
+        elif cpu_bfloat16 and not checkpoint and not self.cuda:
+            native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+            self.dtype = torch.bfloat16 if all(self.gather(native)) else torch.float32
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.world
+        dist.all_gather_object(values, value)
+        return values
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks, in place."""
+        if self.world > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def means(self, metrics: dict[str, Tensor]) -> dict[str, float]:
+        """Of every rank's `mean_over` pairs. A share of nothing is 0, and a loss of nothing is NaN."""
+        totals = self.add_up(torch.stack(list(metrics.values())).double())
+        means = {}
+        for name, (total, count) in zip(metrics, totals.tolist(), strict=True):
+            means[name] = total / count if count else math.nan if "loss" in name else 0.0
+        return means
+
+    def first_failure(self, attempt: Callable[[], Any]) -> str | None:
+        """Try something on every rank, and tell all of them why it failed, if it did on any."""
+        try:
+            attempt()
+            reason = None
+        except Exception as error:  # compilers and drivers raise many kinds
+            cause = error.__context__ or error  # a capture that breaks off fails again as it ends
+            reason = textwrap.shorten(f"{type(cause).__name__}: {cause}".removeprefix("ArithmeticError: "), 300)
+        return next(filter(None, self.gather(reason)), None)
+
+    def _interpreting(self) -> bool:
+        return os.environ.get("TRITON_INTERPRET") == "1" and self.args.kernels != "torch"
+
+    @functools.cached_property
+    def _why_no_triton(self) -> str | None:
+        def attempt() -> None:
+            if not self.cuda and not (self._interpreting() and self.dtype == torch.float32):
+                raise ArithmeticError("on a CPU the kernels run only under TRITON_INTERPRET=1, with --dtype float32")
+            if tl.tensor is None:
+                raise ImportError("Triton is missing (pip install triton)")
+            if self.cuda:  # this builds Triton's launcher, which needs a C compiler and Python's headers
+                importlib.import_module("triton").runtime.driver.active.get_current_target()
+
+        return self.first_failure(attempt)
+
+    def agrees(self, form: str, comparison: Callable[[], None], required: bool = False) -> bool:
+        """Whether a faster form passes its comparison with the plain one, on every rank. If not, one line says why."""
+        with torch.random.fork_rng(devices=[self.device] * self.cuda), _exact_products(), torch.enable_grad():
+            torch.manual_seed(0)
+            reason = self.first_failure(comparison)
+        if reason and required:
+            raise UserError(f"{form} can't be used: {reason}; drop --kernels triton to go without")
+        if reason:
+            say(f"note: {form} steps aside for the plain form: {reason}")
+        return not reason
+
+    def may_fuse(self, name: str, comparison: Callable[[], None]) -> bool:
+        """Whether to use the Triton kernel of this name. Under --kernels auto that takes a GPU from Ampere on."""
+        required = self.args.kernels == "triton"
+        suitable = min(self.gather(torch.cuda.get_device_capability()[0])) >= 8 if self.cuda else self._interpreting()
+        if not required and (self.args.kernels == "torch" or not suitable):
+            return False
+        if self._why_no_triton and required:
+            raise UserError(f"--kernels triton can't be used: {self._why_no_triton}; drop it to go without")
+        if self._why_no_triton and not self._fused:
+            say(f"note: no Triton kernel is used: {self._why_no_triton}")
+        self._fused[name] = not self._why_no_triton and self.agrees(f"Triton's {name}", comparison, required)
+        return self._fused[name]
+
+    def choose_kernels(self, model: nn.Module, length: int) -> None:
+        """Give the model's layers each faster form of attention that agrees with `attention` on rows of this length."""
+        encoders = [module for module in model.modules() if isinstance(module, Encoder)]
+        calls = [call for encoder in encoders for call in _attention_calls(encoder, length)]
+
+        def comparison(form: Callable[..., Tensor]) -> Callable[[], None]:
+            return lambda: _compare_attention(form, calls, length, self.device, self.dtype)
+
+        is_long = any(encoder.config.num_attention_heads * length**2 > _ATTENTION_SCORES for encoder in encoders)
+        verdicts = {
+            "Triton": self.may_fuse("attention", comparison(fused_attention)),
+            "torch": self.agrees("torch's attention kernel", comparison(torch_attention)),
+            "blocks": is_long and not self.cuda and self.agrees("attention in blocks", comparison(attention_in_blocks)),
+        }
+        self.attention = functools.partial(faster_attention, tuple(filter(verdicts.get, verdicts)))
+        use_attention(model, self.attention)
+
+    def describe(self) -> str:
+        fused = ", ".join(filter(self._fused.get, self._fused))
+        kernels = f"triton kernels ({fused})" if fused else "torch kernels"
+        replaced = not self.cuda and self.dtype == torch.float32 and multiply_with_onednn()
+        return f"{self.world} x {self.device.type}, {self.dtype}, {kernels}{', products by oneDNN' if replaced else ''}"
+
+    def speed(self, flops: float, seconds: float) -> dict[str, float]:
+        """Model TFLOP/s per device, and their share of the card's peak where that is known."""
+        tflops = flops / seconds / self.world / 1e12
+        card = torch.cuda.get_device_name() if self.cuda and self.dtype != torch.float32 else ""
+        peak = next((peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, card)), None)
+        return {"tflops": tflops} | ({"mfu": tflops / peak} if peak else {})
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Within this block a signal asks for a stop. Outside it there is nothing to save, and a signal just kills."""
+        kinds = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+            kinds.append(signal.SIGHUP)
+        before = {kind: signal.signal(kind, lambda *_: setattr(self, "_signalled", True)) for kind in kinds}
+        try:
+            yield
+        finally:
+            for kind, handler in before.items():  # torchrun may repeat a signal, which must not cut a clean exit short
+                signal.signal(kind, signal.SIG_IGN if self._signalled else handler)
+
+    def should_stop(self) -> bool:
+        """Whether any rank has had a signal or run out of time. All ranks get the same answer, without the GPU."""
+        out_of_time = time.monotonic() - self._started > 60 * (self.args.max_minutes or math.inf)
+        votes = torch.tensor(int(self._signalled or out_of_time))
+        dist.all_reduce(votes)
+        return bool(votes)
+
+    def global_batch(self, default: int) -> int:
+        args = self.args
+        derived = args.batch_size and args.num_accumulated and args.batch_size * args.num_accumulated * self.world
+        rows = args.global_batch_size or derived or default
+        if rows > LIMITS["rows in a batch"]:
+            raise UserError(f"a batch of {rows:,} rows is past {LIMITS['rows in a batch']:,}; lower --num_accumulated")
+        return rows
+
+    def micro_batch(self, global_batch: int, config: Config, length: int) -> int:
+        """Rows per forward pass: this rank's share in equal parts of at most --batch_size, or of what should fit."""
+        share, tokens = math.ceil(global_batch / self.world), 2048
+        if self.cuda:  # about 60 bytes per token, layer and unit are live, and the rest is headroom
+            tokens = self._memory // (160 * config.num_hidden_layers * config.hidden_size + 4 * config.vocab_size)
+        if self.args.num_accumulated and not self.args.batch_size:
+            return math.ceil(share / self.args.num_accumulated)
+        passes = math.ceil(share / (self.args.batch_size or max(1, tokens // length)))
+        return math.ceil(share / passes)
+
+    def to_device(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.cuda else tensor
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def seed_dropout(self, step: int) -> None:
+        seed = int(np.random.SeedSequence([self.args.seed, step, self.rank]).generate_state(1, np.uint64)[0])
+        (torch.cuda if self.cuda else torch.default_generator).manual_seed(seed)
+
+    def compile(self, model: nn.Module, dynamic: bool = False, parts: Iterable[nn.Module] = ()) -> None:
+        """Compile in place, which keeps the state dict's keys: the `parts`, else all on a GPU and layers on a CPU."""
+        compiler = os.environ.get("CC", "gcc") if self.cuda else os.environ.get("CXX", "g++")
+        if not shutil.which(compiler):
+            language = "C" if self.cuda else "C++"
+            return say(f"note: found no {language} compiler, so the model runs eagerly; install {compiler}")
+        if self.cuda and self._why_no_triton:
+            return say("note: torch.compile needs Triton too, so the model runs eagerly")
+        say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
+        torch._functorch.config.backward_pass_autocast = "off"  # as in eager mode, backward runs outside autocast
+        # Cutting the graph lets the exchange overlap the backward pass, but symbolic shapes can fail at the cuts.
+        torch._dynamo.config.optimize_ddp = self.cuda and self.world > 1 and not dynamic
+        layers = [module for module in model.modules() if isinstance(module, Layer)]
+        for module in parts or ([model] if self.cuda else layers):
+            module.compile(dynamic=dynamic, options={"fallback_random": not self.cuda})  # a CPU keeps eager's masks
+
+    def settle(self, ddp: nn.Module, rehearse: Callable[[nn.Module], Tensor]) -> None:
+        """DDP lays out its buckets anew after one backward pass. `rehearse` returns the loss of any batch.
+
+        With three or more ranks the layout decides the order of additions, so getting that over with gives a resumed
+        step the bits of an undisturbed one.
+        """
+        if self.world > 2 and not self.cuda:
+            with self.autocast():
+                loss = rehearse(ddp)
+            loss.backward()
+            ddp.zero_grad()
+
+    def parallel(self, model: nn.Module, rehearse: Callable[[nn.Module], Tensor]) -> nn.Module:
+        """The module to call in training. One process has nothing to exchange, and is spared DDP's copies."""
+        ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if self.world > 1 else model
+        self.settle(ddp, rehearse)
+        return ddp
+
+    def by_length(self, rows: Iterable[Any], most: int, cpu_tokens: int) -> list[list[Any]]:
+        """Passes of at most `most` rows of like length. On a CPU, small passes cost less than large ones' padding."""
+        tokens = math.inf if self.cuda else cpu_tokens
+        passes: list[list[Any]] = []
+        for row in sorted(rows, key=lambda row: -row.length):
+            if not passes or len(passes[-1]) == most or (len(passes[-1]) + 1) * passes[-1][0].length > tokens:
+                passes.append([])
+            passes[-1].append(row)
+        return passes
+
+    def share(self, batch: Sequence[Any], most: int, cpu_tokens: int = 512) -> tuple[list[list[Any]], int]:
+        """This rank's passes over a global batch, and the factor that makes DDP's mean of their losses a sum.
+
+        A rank without a row must still take part, so it gets one that counts for nothing.
+        """
+        mine = sorted(batch, key=lambda row: row.length)[self.rank :: self.world]  # like work for every rank
+        return self.by_length(mine or batch[:1], most, cpu_tokens), self.world if mine else 0
+
+    def passes(self, network: nn.Module, parts: Iterable[Any]) -> Iterator[Any]:
+        """The parts of a step's batch. The ranks exchange gradients only during the last one's backward pass."""
+        *earlier, last = parts
+        with getattr(network, "no_sync", contextlib.nullcontext)():
+            yield from earlier
+        yield last
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands it back, and every step faults it in again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+@functools.cache
+def multiply_with_onednn() -> torch.library.Library | None:
+    """On AMD's processors, torch's float32 products leave AVX-512 unused. Those of its oneDNN are twice as fast."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.cpu.get_capabilities().get("sse4a"):
+        return None
+    product = torch.ops.mkldnn._linear_pointwise
+
+    def pays(a: Tensor, b: Tensor) -> bool:
+        large = a.dtype == b.dtype == torch.float32 and a.ndim == b.ndim == 2 and a.numel() * b.shape[1] >= 2**22
+        return large and (b.is_contiguous() or b.T.is_contiguous())  # other layouts take a reference kernel
+
+    def mm(a: Tensor, b: Tensor) -> Tensor:
+        if not pays(a, b):
+            return torch.mm(a, b, out=a.new_empty(0))
+        if a.is_contiguous() or len(a) <= b.shape[1]:  # oneDNN copies a transposed left side, so the smaller goes there
+            return product(a, b.T, None, "none", [], "")
+        return product(b.T, a, None, "none", [], "").T.contiguous()
+
+    def addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+        if factors or not pays(a, b) or bias.shape != b.shape[1:] or not bias.is_contiguous():
+            return torch.addmm(bias, a, b, **factors, out=a.new_empty(0))
+        return product(a, b.T, bias, "none", [], "")
+
+    library = torch.library.Library("aten", "IMPL")  # in force for as long as the cache holds it
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("mm", mm, "CPU")
+        library.impl("addmm", addmm, "CPU")
+    return library
+
+
+def _has_nvidia_card() -> bool:
+    vendors = (Path(file).read_text() for file in glob.glob("/sys/bus/pci/devices/*/vendor"))  # seen without a driver
+    return bool(glob.glob("/dev/nvidia[0-9]*")) or "0x10de\n" in vendors
+
+
+def _choose_device(gpus: str | None, local_world: int) -> torch.device:
+    if gpus == "-1":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if gpus or (os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_nvidia_card()):
+            cause = f"finds no GPU with CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+            raise UserError(
+                f"{f'--gpus {gpus} asks for' if gpus else 'this machine has'} an NVIDIA GPU, but torch "
+                f"{torch.__version__} {cause}. Install a build that suits the driver (see nvidia-smi), or pass "
+                "--gpus -1 to run on the CPU"
+            )
+        return torch.device("cpu")
+    devices = [int(gpu) for gpu in gpus.split(",")] if gpus else list(range(local_world))
+    if len(set(devices)) != local_world:
+        raise UserError(
+            f"--gpus {gpus} needs one process per GPU, and there are {local_world}; launch with: "
+            f"torchrun --nproc_per_node {len(set(devices))} {shlex.join(sys.argv)}"
+        )
+    if max(devices) >= (count := torch.cuda.device_count()):
+        raise UserError(f"GPU {max(devices)} is needed and there are {count}; lower --nproc_per_node or change --gpus")
+    device = torch.device("cuda", devices[int(os.environ.get("LOCAL_RANK", 0))])
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"torch can't use {device} ({reason}); install a build for it, or pass --gpus -1") from None
+    return device
+
+
+def _rendezvous(timeout: timedelta, one_node: bool) -> dist.Store:
+    if one_node and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # needs no host name that resolves
+    if "RANK" not in os.environ:
+        return dist.HashStore()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_die_with_launcher, args=[os.getppid()], daemon=True).start()
+    launchers_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if launchers_store:  # fail now, not at the timeout, if the launcher died while this process was starting
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        try:
+            socket.create_connection(address, timeout.total_seconds()).close()
+        except OSError as error:
+            raise UserError(f"torchrun does not answer at {address} ({error}); launch the job again") from None
+    store = next(dist.rendezvous("env://", timeout=timeout))[0]
+    if launchers_store and one_node:  # that store outlives a restart, with the dead workers' addresses in it
+        return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    if launchers_store and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        raise UserError("restarts across nodes need --rdzv_backend c10d and TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1")
+    return store
+
+
+def _die_with_launcher(launcher: int) -> None:
+    """Workers outlive a torchrun that is killed, and would keep their GPUs and the run's lock."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+# ---- Files -----------------------------------------------------------------------------------------------------------
+
+FORMAT_VERSION = 1  # of shards, checkpoints and model folders
 
 
 def check_json_size(text: str, where: object, start: int = 0, end: int | None = None) -> None:
     """Every value of a list or an object comes after a comma or an opening bracket, so those bound their number."""
-    if len(text) > _MAX_JSON_VALUES and sum(text.count(mark, start, end) for mark in ",[{") > _MAX_JSON_VALUES:
-        raise UserError(f"{where} has over {_MAX_JSON_VALUES:,} commas and brackets in one JSON value; use JSON Lines")
+    most = LIMITS["values in JSON"]
+    if len(text) > most and sum(text.count(mark, start, end) for mark in ",[{") > most:
+        raise UserError(f"{where} has over {most:,} commas and brackets in one JSON value; use JSON Lines")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -1287,6 +1723,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_text(path: Path, most_bytes: int = 2**30) -> str:
     """A whole file, gzipped or not, in UTF-8 or in the Unicode form that its byte-order mark names."""
     with open(path, "rb") as raw:
+        if raw.peek().startswith(b"PK\x03\x04"):
+            raise UserError(f"{path} is a zip file or a workbook; unpack it, or save it as text")
         file: Any = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
         try:
             if raw.seekable():  # measured before any of it is held
@@ -1303,6 +1741,37 @@ def read_text(path: Path, most_bytes: int = 2**30) -> str:
             raise UserError(f"{path} is cut short or damaged ({error}); fetch it again") from None
 
 
+def is_parquet(path: Path) -> bool:
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with users_files(), open(path, "rb") as file:
+        return file.read(5) == b"PAR1\x15"
+
+
+@contextlib.contextmanager
+def using_pyarrow(name: object) -> Iterator[Any]:
+    """The library, for reading the file of this name."""
+    try:
+        import pyarrow.ipc
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"reading {name} needs the optional extra 'arrow'; run: pip install pyarrow") from None
+    try:
+        yield pyarrow
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{name} is cut short or damaged ({error}); fetch it again") from None
+
+
+def parquet_records(path: Path | str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
+    with using_pyarrow(path) as arrow:
+        file = arrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        names = file.schema_arrow.names
+        if missing := [name for name in columns or () if name not in names]:
+            raise UserError(f"{path} has no column {missing[0]!r} (it has {', '.join(names)}); set --text_field")
+        for batch in file.iter_batches(256, columns=columns, use_threads=False):
+            yield from batch.to_pylist()
+
+
 def whole_characters(text: str) -> str:
     """Half a surrogate pair can be neither tokenized nor written. Its stand-in keeps every offset."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
@@ -1311,10 +1780,7 @@ def whole_characters(text: str) -> str:
 def check_format(record: dict[str, Any], path: Path) -> None:
     version = record.get("format_version") if isinstance(record, dict) else None
     if version != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this code reads version "
-            f"{FORMAT_VERSION}; use the nanoELECTRA release that wrote it, or a later one"
-        )
+        raise UserError(f"{path} has format version {version}, not {FORMAT_VERSION}; use the release that wrote it")
 
 
 @contextlib.contextmanager
@@ -1323,13 +1789,17 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb") as file:
-            yield file
+            try:
+                yield file
+            except RuntimeError:  # torch.save hides why a write failed, so let the system say it again
+                file.write(bytes(2**20))
+                raise
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError
+    except OSError as error:
         raise UserError(
-            f"could not write {path} ({error.__context__ or error}). Earlier files are intact: make room "
+            f"could not write {path} ({error.strerror or error}). Earlier files are intact: make room "
             "or allow writing there, and run the command again"
         ) from None
     finally:
@@ -1374,6 +1844,17 @@ def fingerprint(parts: Iterable[Any]) -> str:
     for part in parts:
         checksum = zlib.crc32(part, checksum)
     return f"{checksum:08x}"
+
+
+def sha256(path: Path | str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def ends_of(path: str) -> str:
+    """A checksum of a file's first and last 4,096 bytes."""
+    with open(path, "rb") as file:
+        return fingerprint(os.pread(file.fileno(), 4096, max(0, at)) for at in (0, file.seek(0, os.SEEK_END) - 4096))
 
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -1431,43 +1912,52 @@ def _load_tensors(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _locate(source: str, patterns: list[str]) -> Path:
-    """A local path as it is, or the files of the hub model of that name."""
-    if Path(source).exists():
-        return Path(source)
-    missing = f"{source} does not exist; give a path, or a hub name such as google/electra-small-discriminator"
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) or Path(source).parent.exists():
-        raise UserError(missing)
+def is_hub_name(source: str) -> bool:
+    """As owner/name, or one of the early names without an owner. A path that exists comes first."""
+    if Path(source).exists() or ("/" in source and Path(source).parent.exists()):
+        return False
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*|(distil|xlm-)?(bert|roberta|camembert)-[\w.-]+", source))
+
+
+def _find(source: str, *names: str) -> Path | None:
+    """The first of these files that a folder or a hub model has. Each is asked for by name, which any mirror serves."""
+    if not is_hub_name(source):
+        if not Path(source).exists():
+            raise UserError(f"{source} does not exist; give a path, or a hub name such as bert-base-uncased")
+        return next((Path(source, name) for name in names if Path(source, name).exists()), None)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
 
-        folder = Path(snapshot_download(source, allow_patterns=patterns))
-        if "model.safetensors" in patterns and not (folder / "model.safetensors").exists():
-            snapshot_download(source, allow_patterns=["pytorch_model.bin"])
-        for names in (["config.json"], ["model.safetensors", "pytorch_model.bin"], _TOKENIZER_FILES[:2]):
-            if names[0] in patterns and not any((folder / name).exists() for name in names):
-                raise FileNotFoundError(f"no {' or '.join(names)} came")  # offline, the client gives whatever is cached
+        for name in names:
+            with contextlib.suppress(EntryNotFoundError):
+                return Path(hf_hub_download(source, name))
     except Exception as error:  # the hub's client, and the HTTP library under it, raise many kinds
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{source} is not a local path, and fetching it from the hub failed ({reason}); "
-            "check the name, or download the model and give its folder"
-        ) from None
-    return folder
+        raise UserError(f"{source} is no local path, and fetching it failed ({reason}); {_DOWNLOAD_IT}") from None
+    return None
+
+
+_DOWNLOAD_IT = "check the name and the network, or download the model and give its folder"
+
+
+def _require(source: str, *names: str) -> Path:
+    if path := _find(source, *names):
+        return path
+    if is_hub_name(source):
+        raise UserError(f"{source} is no local path, and the hub gave no {' or '.join(names)} for it; {_DOWNLOAD_IT}")
+    raise UserError(f"{source} holds no {' or '.join(names)}; copy the model's own there")
+
+
+def _optional_json(source: str, name: str) -> dict[str, Any]:
+    return read_json(path) if (path := _find(source, name)) else {}
 
 
 # ---- Tokenizers ------------------------------------------------------------------------------------------------------
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")  # Thai, Lao, kana, Han
-_TOKENIZER_FILES = [
-    "tokenizer.json",
-    "vocab.txt",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-]
 _SPECIAL_TOKENS = {
     "pad": ("[PAD]", "<pad>"),
     "cls": ("[CLS]", "<cls>", "<s>"),
@@ -1493,18 +1983,17 @@ def vocab_size(tokenizer: Tokenizer) -> int:
 
 
 def _repeatable(text: str) -> str:
-    """A tokenizer.json without dropout, in which only the roles' tokens are special, so that a [URL] is matched."""
+    """A tokenizer.json without dropout, in which just the roles' tokens are special, so that a [URL] is matched."""
     check_json_size(text, "it")
     parts = json.loads(text)
     vocab, added = parts["model"].get("vocab", {}), parts.get("added_tokens") or []
-    highest = max([*(vocab.values() if isinstance(vocab, dict) else [len(vocab)]), *(x["id"] for x in added)])
-    if highest >= MAX_VOCAB:
-        raise ValueError(f"it has the id {highest:,}, and ids must be below {MAX_VOCAB:,}")
+    ids = list(vocab.values()) if isinstance(vocab, dict) else [len(vocab)]
+    if (highest := max(ids + [token["id"] for token in added])) >= LIMITS["vocab_size"]:
+        raise ValueError(f"it has the id {highest:,}, and ids must be below {LIMITS['vocab_size']:,}")
     if parts["model"].get("dropout"):
         parts["model"]["dropout"] = None
-    roles = {name for names in _SPECIAL_TOKENS.values() for name in names}
     for token in added:
-        token["special"] = token["special"] and token["content"] in roles
+        token["special"] = any(token["content"] in names for names in _SPECIAL_TOKENS.values())
     return json.dumps(parts)
 
 
@@ -1539,31 +2028,29 @@ def parse_tokenizer(text: str | bytes, source: object, for_rows: bool = True) ->
 @users_files()
 def load_tokenizer(source: str, keep_case: bool = False, for_rows: bool = True) -> Tokenizer:
     """From a tokenizer.json, a vocab.txt, a folder with either, or a hub name. `keep_case` is for a vocab.txt."""
-    path = _locate(source, _TOKENIZER_FILES)
-    if path.is_dir():
-        files = [path / name for name in _TOKENIZER_FILES[:2] if (path / name).exists()]
-        if not files:
-            raise UserError(f"{source} holds neither tokenizer.json nor vocab.txt; copy the model's tokenizer there")
-        path = files[0]
-    settings = _json_beside(path, "tokenizer_config.json")
-    is_json = path.suffix.lower() == ".json"
+    is_file = Path(source).is_file()
+    path = Path(source) if is_file else _require(source, "tokenizer.json", "vocab.txt")
+    folder, is_json = str(path.parent) if is_file else source, path.suffix.lower() == ".json"
+    if is_json and path.name != "tokenizer.json":  # which has nothing to do with the files beside it
+        return parse_tokenizer(read_text(path, 2**27), path, for_rows)
+    settings = _optional_json(folder, "tokenizer_config.json")
     text = read_text(path, 2**27) if is_json else _word_pieces(path, settings, keep_case)
     tokenizer = parse_tokenizer(text, path, for_rows)
-    ours = "nanoelectra" in _json_beside(path, "config.json") and "added_tokens_decoder" not in settings
-    if (path.name == "tokenizer.json" and not ours) or not is_json:  # our exports have all of it in that one file
-        _follow_settings(tokenizer, path, settings, keep_case and not is_json)
-        _add_listed_tokens(tokenizer, path, settings)
+    if reason := _what_it_misses(tokenizer, folder, settings, is_json, keep_case):
+        raise UserError(
+            f"{path} does not give the ids of that model's own tokenizer, since {reason}. Load the folder with "
+            "transformers' AutoTokenizer and call save_pretrained, or give a tokenizer.json that does all of the work"
+        )
     return tokenizer
-
-
-def _json_beside(path: Path, name: str) -> dict[str, Any]:
-    return read_json(path.with_name(name)) if path.with_name(name).exists() else {}
 
 
 def _word_pieces(path: Path, settings: dict[str, Any], keep_case: bool) -> str:
     """A vocab.txt as a tokenizer.json. An id is a line's number."""
-    text = read_text(path, 2**27)
-    entries = [line.rstrip(" \t\r") for line in text.rstrip(" \t\r\n").split("\n" if "\n" in text else "\r", MAX_VOCAB)]
+    text = read_text(path, 2**27).rstrip(" \t\r\n")
+    end_of_line = "\n" if "\n" in text else "\r"
+    if text.count(end_of_line) >= LIMITS["vocab_size"]:
+        raise UserError(f"{path} has over {LIMITS['vocab_size']:,} lines; give a smaller vocabulary")
+    entries = [line.rstrip(" \t\r") for line in text.split(end_of_line)]
     last = {entry: index for index, entry in enumerate(entries)}  # as in BERT, the last of repeated entries is used
     vocab = {entry if last[entry] == i else f"[repeated {i}]": i for i, entry in enumerate(entries)}
     unknown = next((name for name in _SPECIAL_TOKENS["unk"] if name in vocab), None)
@@ -1572,12 +2059,9 @@ def _word_pieces(path: Path, settings: dict[str, Any], keep_case: bool) -> str:
 
     # Where no tokenizer_config.json says how to normalise, the bulk of the entries shows what was kept.
     words = [entry for entry in entries if not entry.startswith(("[", "<"))]
-    capitals = [word for word in words if word != word.lower()]
-    cased = len(capitals) > sum(word.lower() != word.upper() for word in words) / 20
+    cased = sum(word != word.lower() for word in words) > sum(word.lower() != word.upper() for word in words) / 20
     accented = sum(not unicodedata.is_normalized("NFD", word) for word in words) > len(words) / 1000
     lower = bool(settings.get("do_lower_case", not cased)) and not keep_case
-    if lower and capitals:
-        say(f"note: text is lower-cased for {path}, so {len(capitals):,} entries such as {capitals[0]} never match")
     tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=unknown))
     unstated = {} if "do_lower_case" in settings else {"strip_accents": lower and not accented}
     tokenizer.normalizer = _bert_normalizer(unstated | settings | {"do_lower_case": lower})
@@ -1595,58 +2079,49 @@ def _bert_normalizer(settings: dict[str, Any]) -> Any:
     )
 
 
-def _follow_settings(tokenizer: Tokenizer, path: Path, settings: dict[str, Any], keep_case: bool) -> None:
-    """Normalise as transformers does where the folder says how, and say so where the ids may still differ."""
-    config = _json_beside(path, "config.json")
+def _what_it_misses(tokenizer: Tokenizer, folder: str, settings: dict[str, Any], is_json: bool, keep_case: bool) -> str:
+    """transformers also follows a folder's other files. Says how those differ from the tokenizer, if they do."""
+    config = _optional_json(folder, "config.json")
+    if is_json and "nanoelectra" in config:  # our exports have all of it in that one file
+        return ""
     kind = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type") or "")
     if re.fullmatch("(?i)(distil|mobile|conv)?(bert|electra)(tokenizer(fast)?)?", kind):
-        ours, theirs, text = tokenizer.normalizer or normalizers.Strip(), _bert_normalizer(settings), "Köln 図書館"
-        if keep_case or ours.normalize_str(text) == theirs.normalize_str(text):
-            return
-        if "do_lower_case" in settings:
-            tokenizer.normalizer = theirs
-            say(f"note: {path} and its tokenizer_config.json normalise differently; as in transformers, that wins")
-        else:
-            say(
-                f"warning: by {path}, {text!r} becomes {ours.normalize_str(text)!r}, and in transformers "
-                f"{theirs.normalize_str(text)!r}; to settle it, set do_lower_case in tokenizer_config.json"
-            )
-    elif kind and kind != _CHANGED and (path.suffix != ".json" or "word_tokenizer_type" in settings or "Japan" in kind):
-        say(
-            f"warning: {path.parent} names {kind}, whose own way of splitting words is not applied here, so the ids "
-            "may differ from the model's; give a tokenizer.json that does all of its work"
+        ours, text = tokenizer.normalizer or normalizers.Strip(), "Köln 図書館"
+        here, there = ours.normalize_str(text), _bert_normalizer(settings).normalize_str(text)
+        if here != there and ("do_lower_case" in settings if is_json else not keep_case):
+            return f"it turns {text!r} into {here!r}, and do_lower_case in tokenizer_config.json makes that {there!r}"
+    elif "word_tokenizer_type" in settings or "Japan" in kind or (kind and not is_json):
+        return f"{kind} has a way of its own to split words"
+    listed = {token: str(i) for token, i in _optional_json(folder, "added_tokens.json").items()}
+    listed |= {entry.get("content"): i for i, entry in settings.get("added_tokens_decoder", {}).items()}
+    missing = [token for token, i in listed.items() if str(tokenizer.token_to_id(str(token))) != i]
+    return f"it lacks the added token {missing[0]!r}" if missing else ""
+
+
+def coverage(texts: list[str], encodings: Iterable[Any], tokenizer: Tokenizer) -> Counter[str]:
+    """Counts the texts' characters, those that become [UNK], and those that lose an accent or a tone mark."""
+    counts, unknown = Counter(characters=sum(map(len, texts))), unknown_id(tokenizer)
+    for encoding in encodings:
+        spans = zip(encoding.ids, encoding.offsets, strict=True) if unknown in encoding.ids else ()
+        counts["unknown"] += sum(end - begin for token, (begin, end) in spans if token == unknown)
+    if tokenizer.normalizer and tokenizer.normalizer.normalize_str("é") == "e":
+        others = Counter(re.sub("[\0-\x7f]+", "", "".join(texts)))
+        marked = [c for c in others if unicodedata.category(unicodedata.normalize("NFD", c)[-1]) == "Mn"]
+        counts["stripped"] = sum(others[c] for c in marked)
+    return counts
+
+
+def require_coverage(counts: dict[str, int], where: object, allowed: bool) -> None:
+    """A model can't read a script that its vocabulary lacks, but it would still train and give scores."""
+    if (lost := counts.get("unknown", 0) / max(1, counts.get("characters", 0))) > 0.1 and not allowed:
+        raise UserError(
+            f"{lost:.0%} of the characters of {where} are lost to [UNK]; use a vocabulary that covers its language, "
+            "or pass --allow_unknown"
         )
 
 
-def _add_listed_tokens(tokenizer: Tokenizer, path: Path, settings: dict[str, Any]) -> None:
-    """transformers keeps added tokens in up to three further files."""
-    lists = settings | _json_beside(path, "special_tokens_map.json")
-    try:
-        listed: dict[int, Any] = {
-            int(i): {"content": token} for token, i in _json_beside(path, "added_tokens.json").items()
-        }
-        listed |= {int(i): dict(entry) for i, entry in settings.get("added_tokens_decoder", {}).items()}
-        for entry in [*(lists.get("additional_special_tokens") or []), *(lists.get("extra_special_tokens") or [])]:
-            token = entry["content"] if isinstance(entry, dict) else entry
-            if (i := tokenizer.token_to_id(token)) is not None or token in (x["content"] for x in listed.values()):
-                i = next((j for j, x in listed.items() if x["content"] == token), i)
-                listed[i] = listed.get(i, {"content": token}) | {"normalized": False}
-        for i, entry in sorted(listed.items()):
-            if i not in tokenizer.get_added_tokens_decoder():
-                options = {key: entry[key] for key in ("single_word", "lstrip", "rstrip", "normalized") if key in entry}
-                tokenizer.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
-            if tokenizer.token_to_id(entry["content"]) != i:
-                raise ValueError(f"{entry['content']!r} can't have the id {i}")
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UserError(f"the added tokens beside {path} don't fit it ({error}); fetch the folder again") from None
-
-
-def warn_of_unknown(rows: Iterable[Any], tokenizer: Tokenizer, path: object) -> None:
-    """A model can't read a script that its vocabulary lacks."""
-    unknown = tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
-    ids = np.concatenate(list(itertools.islice(rows, 10**5)))
-    if (share := np.mean(ids == unknown)) > 0.02:
-        say(f"warning: {share:.0%} of the tokens of {path} are [UNK]; use a model whose vocabulary covers its language")
+def unknown_id(tokenizer: Tokenizer) -> int | None:
+    return tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
 
 
 # ---- Model folders ---------------------------------------------------------------------------------------------------
@@ -1680,10 +2155,12 @@ _OLD_SPELLINGS = {
     r"\.gamma$": ".weight",
     r"\.beta$": ".bias",
 }
-_ARCHITECTURES = {
-    "rtd_out.bias": "ElectraForPreTraining",
-    "lm_bias": "ElectraForMaskedLM",
-    "head.qa_outputs.bias": "ElectraForQuestionAnswering",
+_CHANGED = "nanoelectra-changed"  # the model_type of a network that transformers would compute wrongly
+_SUPPORTED = {
+    "model_type": ("bert", "electra", _CHANGED),
+    "hidden_act": ("gelu",),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
 }
 
 
@@ -1730,17 +2207,26 @@ class SavedModel:
     source: str = ""
     others: dict[str, Tensor] = field(default_factory=dict)  # a folder's further weights, under its own names
     described: dict[str, Any] = field(default_factory=dict)  # all of a folder's config.json
+    pair: str | None = None  # the checkpoint or folder, if it holds both a discriminator and its generator
 
     def fingerprint(self) -> str:
         weights = self.weights | self.others
         return fingerprint(weights[name].contiguous().numpy() for name in sorted(weights))
 
+    def has(self, *modules: str) -> bool:
+        """Whether any weight belongs to one of these modules."""
+        return any(name.startswith(modules) for name in self.weights | self.others)
+
     def load_into(self, network: nn.Module) -> list[str]:
-        """Fill the network, and return the names of the weights that stay new, which ELECTRA's encoder's may not."""
+        """Fill an Encoder, or a network with one as `encoder`. Returns the names of the weights that stay new."""
+        if isinstance(network, Encoder):
+            network = nn.ModuleDict({"encoder": network})
+        if not hasattr(network, "encoder"):
+            raise UserError(f"{type(network).__name__} can't take {self.source}; name its Encoder `encoder`")
         needed, held = network.state_dict(), self.weights | self.others
         theirs = {name: names[0] for name, names in _transformers_names(self.config).items()}
         for name, weight in needed.items():
-            if name in held or (name.startswith("encoder.") and name in theirs):
+            if name in held or (name.startswith("encoder.") and name in theirs):  # ELECTRA's own may not stay new
                 _require_shape(held, name, theirs.get(name, name), weight.shape, self.source)
         network.load_state_dict({name: held[name] for name in needed if name in held}, strict=False)
         if unused := [name for name in held if name not in needed]:
@@ -1748,58 +2234,35 @@ class SavedModel:
         return [name for name in needed if name not in held]
 
 
-def without_weights(saved: SavedModel, prefixes: tuple[str, ...]) -> SavedModel:
-    """The model without another task's head."""
-    weights = {name: x for name, x in saved.weights.items() if not name.startswith(prefixes)}
-    others = {name: x for name, x in saved.others.items() if not name.startswith(prefixes)}
-    if dropped := [name for name in saved.weights | saved.others if name.startswith(prefixes)]:
-        say(f"unused weights: {', '.join(dropped)}")
-    return replace(saved, weights=weights, others=others)
+def hub_origin(models: Iterable[SavedModel]) -> str | None:
+    """The hub model that these are, or descend from. It is the only origin that an export may name."""
+    return next((saved.source if is_hub_name(saved.source) else saved.info.get("hub_model") for saved in models), None)
 
 
-def _config_from(values: dict[str, Any], source: object) -> Config:
-    """Fields that this code lacks are left out. The probe tells whether they mattered."""
-    given = {
-        f.name: tuple(x) if isinstance(x := values[f.name], list) else x for f in fields(Config) if f.name in values
-    }
-    try:
-        return Config(**given)  # type: ignore[arg-type]
-    except (TypeError, UserError) as error:
-        raise UserError(f"{source} doesn't describe an ELECTRA or BERT model: {error}") from None
-
-
-def _weights_of(part: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """One network's share of a checkpoint's weights."""
-    prefix = f"{part}." if part in ("generator", "discriminator") else ""
-    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
-
-
-def configs_in(checkpoint: dict[str, Any], source: object) -> dict[str, Config]:
-    """The shapes of a checkpoint's networks, once it is clear that this code computes what they did."""
-    if any("model_type" in values for values in checkpoint["configs"].values()):  # a script's own network says so
-        script = checkpoint["settings"]["script"]
-        raise UserError(f"{source} holds a network of {script}.py, not an ELECTRA; give a model folder instead")
-    for part, probe in checkpoint.get("probes", {}).items():
-        _require_same_network(probe, checkpoint["configs"][part], _weights_of(part, checkpoint["model"]), source)
-    return {part: _config_from(values, source) for part, values in checkpoint["configs"].items()}
+def _require_shape(held: dict[str, Tensor], name: str, shown: str, shape: Sequence[int], source: str) -> None:
+    found = tuple(held[name].shape) if name in held else "none"
+    if found != tuple(shape):
+        raise UserError(f"{source} should hold {shown} with shape {tuple(shape)}, not {found}; check its config.json")
 
 
 @users_files()
 def load_model(source: str, part: str | None = None, also: dict[str, tuple[str, ...]] | None = None) -> SavedModel:
-    """From a model folder, a hub name, a run (its newest sound checkpoint) or a checkpoint.
+    """From a model folder, a hub name, a run (its newest sound checkpoint, or its `model`) or a checkpoint.
 
-    `part` names the network to take from a checkpoint; by default the discriminator, or the only one there is. `also`
-    has further values of a config.json, such as its model_type, that the caller's own network computes.
+    `part` names the network to take where there are two; by default the discriminator. `also` has further values of a
+    config.json, such as its model_type, that the caller's own network computes.
     """
-    path = _locate(source, ["config.json", "model.safetensors", *_TOKENIZER_FILES])
-    if path.name in ("model.safetensors", "pytorch_model.bin", "config.json"):
-        saved = _read_model_folder(path.parent, source, also or {})
-    elif not (path / "config.json").exists():
-        saved = _read_network(path, part)
-    elif checkpoints := list_checkpoints(path):
+    path = Path(source)
+    if path.name in ("model.safetensors", "pytorch_model.bin", "config.json") and path.is_file():
+        saved = _read_model_folder(str(path.parent), part, also or {})
+    elif (path / "config.json").exists() and (checkpoints := list_checkpoints(path)):
         raise UserError(f"{path} holds both a model and a run; give {path / 'config.json'} or {checkpoints[-1]}")
+    elif (path / "config.json").exists() or not path.exists():
+        saved = _read_model_folder(source, part, also or {})
+    elif (path / "model/config.json").exists() and not part:
+        saved = _export_of(path, also or {})
     else:
-        saved = _read_model_folder(path, source, also or {})
+        saved = _read_network(path, part)
     for name, weight in (saved.weights | saved.others).items():
         if not weight.isfinite().all():
             name = _transformers_names(saved.config).get(name, [name])[0] if saved.described else name
@@ -1807,28 +2270,72 @@ def load_model(source: str, part: str | None = None, also: dict[str, tuple[str, 
     return saved
 
 
-def _read_network(path: Path, part: str | None) -> SavedModel:
-    file = newest_checkpoint(path) if path.is_dir() else path
-    if file is None:
-        raise UserError(f"{path} holds no config.json and no checkpoint; give a model folder or a run")
-    state = read_checkpoint(file, verify=file == path)
-    part = part or next(iter(state["configs"]))
-    if part not in state["configs"]:
-        raise UserError(f"{file} holds no {part}; it has: {', '.join(state['configs'])}")
-    config, tokenizer = configs_in(state, file)[part], parse_tokenizer(state["tokenizer"], file)
-    scores = [line for line in _read_log(file.parent) if (line["step"], line["split"]) == (state["step"], "valid")]
-    info = state["info"] | ({"scores": scores[-1]} if scores else {})
-    return SavedModel(config, _weights_of(part, state["model"]), tokenizer, info, str(file))
+def _export_of(run: Path, also: dict[str, tuple[str, ...]]) -> SavedModel:
+    """A run stands for its folder `model`, which may hold more, such as a tuned threshold. But that may be stale."""
+    exported, state = _read_model_folder(str(run / "model"), None, also), newest_state(run)
+    if not state:
+        return exported
+    ended_with_it = len(state["configs"]) == 1 and exported.info.get("steps") == state["step"]
+    ended_with_it = ended_with_it and exported.info.get("tokens") == state.get("tokens")
+    if not ended_with_it and exported.fingerprint() != (newest := _read_network(run, None)).fingerprint():
+        raise UserError(f"{run} could mean two models; give {exported.source} or {newest.source}")
+    return exported
 
 
-_CHANGED = "nanoelectra-changed"  # the model_type of a network that transformers would compute wrongly
-_FOLDER_KEYS = ("model_type", "architectures", "hidden_act", "pad_token_id", "nanoelectra")
-_SUPPORTED = {
-    "model_type": ("bert", "electra", _CHANGED),
-    "hidden_act": ("gelu",),
-    "position_embedding_type": ("absolute",),
-    "is_decoder": (False,),
-}
+def _read_model_folder(source: str, part: str | None, also: dict[str, tuple[str, ...]]) -> SavedModel:
+    """The config is checked first, so that a hub model that can't be used is refused before its weights come."""
+    pair = source if _find(source, "generator/config.json") else None
+    inner = "generator/" if pair and part == "generator" else ""
+    config_file = _require(source, f"{inner}config.json")
+    settings = read_json(config_file)
+    changed = settings.get("model_type") == _CHANGED
+    for key, values in _SUPPORTED.items():
+        if not changed and settings.get(key, values[0]) not in (*values, *also.get(key, ())):
+            raise UserError(
+                f"{source} has {key} {settings[key]!r}, which this code does not compute; "
+                f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values[:2]))}"
+            )
+    info = settings.get("nanoelectra", {"format_version": FORMAT_VERSION})
+    check_format(info, config_file)
+    for key in ("trained_length", "doc_stride", "max_query_length", "max_answer_length", "null_threshold"):
+        if not isinstance(info.get(key) or 0, int | float if key == "null_threshold" else int):
+            raise UserError(f"{config_file} has {key} {info[key]!r}; make it a number")
+    settings.setdefault("embedding_size", settings.get("hidden_size"))
+    config = _config_from(settings, config_file)
+
+    tokenizer = load_tokenizer(source)
+    tokens = vocab_size(tokenizer)
+    padded = max(tokens + -tokens % VOCAB_BLOCK, tokens / 0.9)  # many models have a few rows to spare
+    if not tokens <= config.vocab_size <= padded:
+        raise UserError(
+            f"the tokenizer in {source} has {tokens:,} tokens and the model {config.vocab_size:,}; "
+            "put the tokenizer that it was trained with there"
+        )
+
+    file = _require(source, f"{inner}model.safetensors", f"{inner}pytorch_model.bin")
+    weights = read_safetensors(file) if file.suffix == ".safetensors" else _load_tensors(file)
+    others = {}
+    if not changed:
+        tensors = _respelt(_unwrapped(weights, source))
+        _check_shapes(tensors, config, source)
+        weights = from_transformers(tensors, config)
+        taken = {*to_transformers(weights, config), "electra.embeddings.position_ids"}
+        others = {name: tensor.float() for name, tensor in tensors.items() if name not in taken}
+    if "probe" in info:
+        _require_same_network(info.pop("probe"), settings, weights, source)
+    elif not changed and probe(config):
+        say(f"note: {source} is a plain ELECTRA or BERT, and this model.py computes a changed Encoder")
+    source = f"{source}/generator" if inner else source
+    return SavedModel(config, weights, tokenizer, info, source, others, settings, pair)
+
+
+def _config_from(values: dict[str, Any], source: object) -> Config:
+    """Fields that this code lacks are left out. The probe tells whether they mattered."""
+    given = {f.name: values[f.name] for f in fields(Config) if f.name in values}
+    try:
+        return Config(**with_tuples(given))
+    except (TypeError, UserError) as error:
+        raise UserError(f"{source} doesn't describe an ELECTRA or BERT model: {error}") from None
 
 
 def _unwrapped(tensors: dict[str, Tensor], source: str) -> dict[str, Tensor]:
@@ -1854,92 +2361,54 @@ def _check_shapes(tensors: dict[str, Tensor], config: Config, source: str) -> No
         _require_shape(tensors, f"electra.{name}.weight", f"electra.{name}.weight", shape, source)
 
 
-def _require_shape(held: dict[str, Tensor], name: str, shown: str, shape: Sequence[int], source: str) -> None:
-    found = tuple(held[name].shape) if name in held else "none"
-    if found != tuple(shape):
-        raise UserError(
-            f"{source} should hold {shown} with shape {tuple(shape)}, and has {found}; "
-            "check that its config.json belongs to its weights"
-        )
-
-
-def _read_model_folder(folder: Path, source: str, also: dict[str, tuple[str, ...]]) -> SavedModel:
-    settings = read_json(folder / "config.json")
-    changed = settings.get("model_type") == _CHANGED
-    for key, values in _SUPPORTED.items():
-        if not changed and settings.get(key, values[0]) not in (*values, *also.get(key, ())):
-            raise UserError(
-                f"{source} has {key} {settings[key]!r}, which this code does not compute; "
-                f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values[:2]))}"
-            )
-    info = settings.get("nanoelectra", {"format_version": FORMAT_VERSION})
-    check_format(info, folder / "config.json")
-    for key in ("trained_length", "doc_stride", "max_query_length", "max_answer_length", "null_threshold"):
-        if not isinstance(info.get(key) or 0, int | float if key == "null_threshold" else int):
-            raise UserError(f"{folder / 'config.json'} has {key} {info[key]!r}; make it a number")
-    settings.setdefault("embedding_size", settings.get("hidden_size"))
-    config = _config_from(settings, folder / "config.json")
-    if (folder / "model.safetensors").exists():
-        tensors = read_safetensors(folder / "model.safetensors")
-    elif (folder / "pytorch_model.bin").exists():
-        tensors = _load_tensors(folder / "pytorch_model.bin")
-    else:
-        raise UserError(f"{source} holds neither model.safetensors nor pytorch_model.bin; copy the weights there")
-
-    weights, others = tensors, {}
-    if not changed:
-        tensors = _respelt(_unwrapped(tensors, source))
-        weights = from_transformers(tensors, config)
-        taken = {*to_transformers(weights, config), "electra.embeddings.position_ids"}
-        others = {name: tensor.float() for name, tensor in tensors.items() if name not in taken}
-    tokenizer = load_tokenizer(str(folder))
-    if vocab_size(tokenizer) > config.vocab_size:
-        raise UserError(
-            f"the tokenizer in {source} has {vocab_size(tokenizer)} tokens and the model only "
-            f"{config.vocab_size}; put the tokenizer that it was trained with there"
-        )
-    if not changed:
-        _check_shapes(tensors, config, source)
-    if "probe" in info:
-        _require_same_network(info.pop("probe"), settings, weights, source)
-    elif not changed and _probe(config, []):
-        say(f"warning: {source} is a plain ELECTRA or BERT, and this model.py computes a changed Encoder")
-    return SavedModel(config, weights, tokenizer, info, source, others, settings)
-
-
 @users_files()
 def save_model(folder: Path, saved: SavedModel) -> None:
     """Write a folder that transformers' Auto classes load, or that they refuse if they would compute something else.
 
-    `info["transformers"]` holds any further entries for it.
+    `info["transformers"]` holds any further entries for its config.json.
     """
-    config, tokenizer, weights = saved.config, saved.tokenizer, saved.weights | saved.others
-    settings = {"hidden_act": "gelu", **asdict(config), "pad_token_id": special_ids(tokenizer).pad}
-    if probe := _probe(config, weights):
+    config, info, weights = saved.config, _without_local_names(saved.info), saved.weights | saved.others
+    settings = {"hidden_act": "gelu", **asdict(config), "pad_token_id": special_ids(saved.tokenizer).pad}
+    if departures := probe(config, weights):
         settings["model_type"] = _CHANGED
-        title, usage = "A changed ELECTRA", "It loads only with the model.py that trained it, not in transformers."
-        say(f"note: this model.py's {next(iter(probe))} is not ELECTRA's, so {folder} is a changed network. {usage}")
+        say(f"note: this model.py's {next(iter(departures))} is not ELECTRA's, so {folder} is a changed network")
     else:
-        title = next((name for key, name in _ARCHITECTURES.items() if key in weights), "ElectraModel")
-        settings |= {"model_type": "electra", "architectures": [title]} | saved.info.get("transformers", {})
-        title, weights = settings["architectures"][0], to_transformers(weights, config)
-        usage = f"Load it with transformers' `{title}`."
+        heads = {"rtd_": "ForPreTraining", "lm_": "ForMaskedLM", "head.qa_outputs": "ForQuestionAnswering"}
+        kind = next((kind for module, kind in heads.items() if saved.has(module)), "Model")
+        settings |= {"model_type": "electra", "architectures": [f"Electra{kind}"]} | info.get("transformers", {})
+        weights = to_transformers(weights, config)
         if settings["model_type"] == "bert":
             weights = {re.sub(r"^electra\.|^(?=pooler)", "bert.", name): x for name, x in weights.items()}
     with _replacing_files(folder) as staging:
         write_safetensors(staging / "model.safetensors", weights)
-        write_text(staging / "tokenizer.json", tokenizer.to_str())
-        tokenizer_settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
-            "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
-            "model_max_length": config.max_position_embeddings,
-        }
-        tokenizer_settings |= {f"{role}_token": token for role, token in special_tokens(tokenizer).items()}
-        write_json(staging / "tokenizer_config.json", tokenizer_settings)
-        header = "" if probe else "---\nlibrary_name: transformers\ntags: [electra]\n---\n"
-        write_text(staging / "README.md", f"{header}# {title}\n\nTrained with nanoELECTRA. {usage}\n{_card(saved)}")
-        settings["nanoelectra"] = saved.info | {"format_version": FORMAT_VERSION, "probe": probe}
+        length = info.get("trained_length") if "labels" in info else None  # a classifier's rows are cut as here
+        _write_tokenizer(staging, saved.tokenizer, length or config.max_position_embeddings)
+        write_text(staging / "README.md", _card(settings, info, special_tokens(saved.tokenizer)["mask"]))
+        settings["nanoelectra"] = info | {"format_version": FORMAT_VERSION, "probe": departures}
         write_json(staging / "config.json", settings)
+
+
+def _without_local_names(info: dict[str, Any]) -> dict[str, Any]:
+    """People publish model folders, and the names of their files are not for that."""
+    private = {*_START_FLAGS, "base_model", "file", "start"}
+    kept = {name: x for name, x in info.items() if name not in private and "/" not in name}
+    return kept | {name: _without_local_names(kept[name]) for name in ("settings", "scores") if name in kept}
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int) -> None:
+    """As here, a literal "[SEP]" is text in transformers. Only the mask token is matched there, for fill-mask."""
+    parts, tokens = json.loads(tokenizer.to_str()), special_tokens(tokenizer)
+    for token in parts["added_tokens"]:
+        token["special"] = token["special"] and token["content"] != tokens["mask"]
+    write_text(folder / "tokenizer.json", json.dumps(parts, ensure_ascii=False))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
+        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+        "model_max_length": length,
+        "split_special_tokens": True,
+        "added_tokens_decoder": {},  # or transformers makes the mask token special again
+    }
+    write_json(folder / "tokenizer_config.json", settings | {f"{role}_token": x for role, x in tokens.items()})
 
 
 @contextlib.contextmanager
@@ -1958,20 +2427,360 @@ def _replacing_files(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging)
 
 
-def _card(saved: SavedModel) -> str:
-    sections = {"model": {name: x for name, x in saved.info.items() if not isinstance(x, dict)}}
-    sections |= {name: x for name, x in saved.info.items() if isinstance(x, dict) and name != "transformers"}
-    sections["shape"] = asdict(saved.config)
-    text = ""
-    for title, facts in sections.items():
-        text += f"\n## {title.capitalize()}\n\n"
-        text += "".join(
-            f"- {name}: {round(x, 12) if isinstance(x, float) else x}\n" for name, x in facts.items() if x is not None
+# By the end of its class's name in transformers: what a model is, and the Python that uses it.
+_USES = {
+    "ForPreTraining": (
+        "An ELECTRA discriminator. It tells which tokens of a text were replaced, and is meant to be fine-tuned.",
+        "inputs = AutoTokenizer.from_pretrained(name)('The chef ate the meal.', return_tensors='pt')\n"
+        "print(AutoModelForPreTraining.from_pretrained(name)(**inputs).logits.sigmoid())  # each token's chance",
+    ),
+    "ForMaskedLM": ("A masked language model.", "print(pipeline('fill-mask', name)('The chef {mask} the meal.'))"),
+    "ForQuestionAnswering": (
+        "A reader. It answers a question with a stretch of a passage.",
+        "tokenizer = AutoTokenizer.from_pretrained(name)\n"
+        "inputs = tokenizer('Who wrote it?', 'Ada wrote it.', return_tensors='pt')\n"
+        "out = AutoModelForQuestionAnswering.from_pretrained(name)(**inputs)\n"
+        "print(tokenizer.decode(inputs.input_ids[0, out.start_logits.argmax() : out.end_logits.argmax() + 1]))",
+    ),
+    "ForSequenceClassification": ("A classifier of texts.", "print(pipeline('text-classification', name)('A text.'))"),
+    "ForTokenClassification": (
+        "A tagger. It labels the words of a sentence.",
+        "print(pipeline('token-classification', name, aggregation_strategy='first')('Anna Berg left Rome.'))",
+    ),
+    "": (
+        "A text encoder. It gives a vector for each token.",
+        "inputs = AutoTokenizer.from_pretrained(name)('The chef ate the meal.', return_tensors='pt')\n"
+        "print(AutoModel.from_pretrained(name)(**inputs).last_hidden_state.shape)",
+    ),
+}
+
+
+def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
+    """A README.md for the hub. Its places in capitals are for the publisher to fill in."""
+    title, run = config.get("architectures", ["A changed ELECTRA"])[0], info.get("settings", {})
+    what, code = next(use for ending, use in _USES.items() if title.endswith(ending))
+    header = ["---", "# license: FILL IN", "# language: FILL IN", "tags: [nanoelectra]"]
+    header += ["library_name: transformers"] * ("architectures" in config)
+    header += [f"base_model: {info['hub_model']}"] if info.get("hub_model") else []
+    lines = [*header, "---", f"# {title}", "", what]
+    lines += [f"It has {config['num_hidden_layers']} layers of {config['hidden_size']} units.", "", "## Use", ""]
+    if "architectures" in config:
+        imports = ", ".join(sorted(set(re.findall(r"Auto\w+|pipeline", code))))
+        lines += ["```python", f"from transformers import {imports}", ""]
+        lines += ["name = '.'  # this folder, or the model's name on the hub", code.format(mask=mask), "```"]
+    else:
+        lines += ["It loads only with the model.py that trained it, and not in transformers."]
+    lines += ["", "## Training", ""]
+    if run and "tokens" in info:
+        start = f", starting from {info['hub_model']}," if info.get("hub_model") else ""
+        recipe = f" under the {run['recipe']} recipe" if run.get("recipe") else ""
+        lines += [
+            f"nanoELECTRA's {run['script']}.py trained it{start} for {info['steps']:,} steps{recipe}, with batches of "
+            f"{run['global_batch_size']:,} rows and a peak learning rate of {run['lr']:g}. "
+            f"That is {info['tokens']:,} tokens.",
+            "",
+        ]
+    lines += ["- Corpus: FILL IN the name of the data, and who made it", "- Language: FILL IN", "- Licence: FILL IN"]
+    for heading, key in (
+        ("Scores on held-out data", "scores"),
+        ("Scores of the head in transformers", "linear_scores"),
+    ):
+        scores = {name: x for name, x in info.get(key, {}).items() if isinstance(x, float)}
+        lines += ["", f"## {heading}", "", "| Metric | Value |", "|---|---|"] if scores else []
+        lines += [f"| {name} | {x:.4g} |" for name, x in scores.items()]
+    return "\n".join(lines) + "\n"
+
+
+# ---- Checks of what the code computes --------------------------------------------------------------------------------
+#
+# The first ones hold each faster form to its plain form, so that none bypasses an edit. The probe tells whether
+# model.py's networks are still ELECTRA's. The last tells whether an export would compute what was trained.
+
+
+@contextlib.contextmanager
+def _exact_products() -> Iterator[None]:
+    """A program may have allowed float32 products to round, which would hide a small edit or look like one."""
+    backends: list[Any] = [torch.backends.mkldnn.matmul, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    with torch.compiler.set_stance("force_eager"):
+        yield model.eval()  # type: ignore[misc]
+    model.train(was_training)
+
+
+def difference(actual: Tensor, expected: Tensor) -> float:
+    """The size of the difference, as a share of what was expected."""
+    if actual.shape != expected.shape:
+        return math.inf
+    actual, expected = (x.detach().float().nan_to_num(math.nan, neginf=0) for x in (actual, expected))
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def require_same(
+    actual: Tensor, plain: Tensor, inputs: list[Tensor], dtype: torch.dtype = torch.float32, whose: str = "its"
+) -> None:
+    """Raise unless the two agree, and their gradients too, as closely as `dtype` allows."""
+    direction = torch.randn_like(plain, dtype=torch.float32)
+
+    def gradient(out: Tensor) -> Tensor:
+        parts = torch.autograd.grad((out * direction).sum(), inputs, retain_graph=True, materialize_grads=True)
+        return torch.cat([part.flatten().float() for part in parts])
+
+    tolerance = max(1e-3, 5 * torch.finfo(dtype).eps)
+    if not (off := difference(actual, plain)) <= tolerance:
+        raise ArithmeticError(f"{whose} output differs by {off:.1%}")
+    if not (off := difference(gradient(actual), gradient(plain))) <= tolerance:
+        raise ArithmeticError(f"{whose} gradient differs by {off:.1%}")
+
+
+def use_attention(model: nn.Module, form: Callable[..., Tensor]) -> None:
+    """Give it to every layer, but for one that was given an attention of its own."""
+    for layer in model.modules():
+        if isinstance(layer, Layer) and getattr(layer.attend, "func", layer.attend) in (attention, faster_attention):
+            layer.attend = form
+
+
+def some_rows(config: Config, length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Ids, segments and the mask of real tokens, for a full row and a padded one."""
+    length = min(length, config.max_position_embeddings)
+    places = torch.arange(length, device=device).expand(2, -1)
+    real = places < torch.tensor([[length], [length - length // 3]], device=device)
+    return places * 37 % config.vocab_size, (places > 5) * (config.type_vocab_size - 1), real
+
+
+def _attention_calls(encoder: Encoder, length: int) -> list[tuple[Any, ...]]:
+    """The different arguments with which the encoder's layers attend, in training, to rows of up to 144 tokens."""
+    calls = {}
+
+    def spy(qkv: Tensor, bias: Tensor, *others: Any, **named: Any) -> Tensor:
+        calls[id(bias), str(others), str(named)] = (qkv.shape, bias, others, named)
+        return attention(qkv, bias, *others, **named)
+
+    device, was_training = next(encoder.parameters()).device, encoder.training
+    layers: list[Any] = [layer for layer in encoder.modules() if isinstance(layer, Layer)]
+    use_attention(encoder, spy)
+    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")), torch.enable_grad():
+        encoder.train()(*some_rows(encoder.config, min(length, 144), device))
+    encoder.train(was_training)
+    for layer in layers:
+        layer.attend = attention if layer.attend is spy else layer.attend
+    return list(calls.values())
+
+
+def _compare_attention(
+    form: Callable[..., Tensor], calls: list[tuple[Any, ...]], length: int, device: torch.device, dtype: torch.dtype
+) -> None:
+    """In float32, where a small edit shows, and in the job's type. One head is also tried on up to 4,096 tokens."""
+    for shape, bias, (heads, p, *others), named in calls:
+        bias = bias.detach().to(device).requires_grad_(bias.requires_grad)
+        real = (bias.amax((1, 2)) > -1000)[..., None]  # a faster form may give anything at padding
+        for kind in dict.fromkeys([torch.float32, dtype]):
+            spread = 2 if kind == torch.float32 else 1  # large scores show an edit such as a cap on them
+            qkv = (spread * torch.randn(shape, device=device)).to(kind).requires_grad_()
+            plain = attention(qkv.float(), bias, heads, 0.0, *others, **named)
+            with torch.autocast(device.type, kind, enabled=kind != torch.float32):
+                actual = form(qkv, bias, heads, 0.0, *others, **named)
+            require_same(actual * real, plain * real, [qkv, bias] if bias.requires_grad else [qkv], kind)
+        if p and form is not attention_in_blocks:  # which drops by `_attend` itself
+            _compare_dropout(attention, qkv.float(), bias.detach(), heads, p)
+            _compare_dropout(form, qkv, bias.detach(), heads, p)
+    if calls and length > 144:
+        qkv = torch.randn(1, min(length, 4096), shape[-1] // heads, device=device, requires_grad=True)
+        bias = torch.zeros(1, 1, 1, qkv.shape[1], device=device)
+        require_same(form(qkv, bias, 1, 0.0), attention(qkv, bias, 1, 0.0), [qkv])
+
+
+def _compare_dropout(form: Callable[..., Tensor], qkv: Tensor, bias: Tensor, heads: int, p: float) -> None:
+    """Each form draws its own masks. So each, and `attention` itself, must give the plain weights under its mask."""
+    q, k, v = split_heads(qkv, heads)
+    length, size = v.shape[2:]
+
+    def seeded(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+        torch.manual_seed(0)
+        packed = torch.stack([q, k, v]).permute(1, 3, 0, 2, 4).flatten(2)
+        with torch.autocast(q.device.type, q.dtype, enabled=q.dtype != torch.float32):
+            return attend(packed, bias, heads, p).unflatten(2, (heads, size)).transpose(1, 2)
+
+    def weights(attend: Callable[..., Tensor], q: Tensor, k: Tensor, p: float) -> Tensor:
+        """[rows, heads, queries, keys], which the output shows where the values are one-hot."""
+        one_hot = F.pad(torch.eye(length).to(q), (0, -length % size))
+        return torch.cat([seeded(attend, q, k, part.expand_as(q), p) for part in one_hot.split(size, 1)], -1)
+
+    real = (bias.amax((1, 2)) > -1000)[:, None, :, None]
+    with torch.no_grad():
+        kept = weights(form, 0 * q, 0 * k, p) != 0
+        visible = (weights(attention, 0 * q.float(), 0 * k.float(), 0.0) > 1e-4) & real
+    if abs((dropped := 1 - float(kept[visible].float().mean())) - p) > 3 / length:
+        raise ArithmeticError(f"dropout takes {dropped:.1%} of the weights, not {p:.1%}")
+    expected = (weights(attention, q.float(), k.float(), 0.0) * kept / (1 - p))[..., :length] @ v.float()
+    require_same(seeded(form, q, k, v, p) * real, expected * real, [qkv], qkv.dtype, "with dropout, its")
+
+
+def with_fixed_weights(kind: Callable[[Config], nn.Module], config: Config) -> Any:
+    """A network whose weights follow from their names, and are large enough for every part to show in its output."""
+    config = replace(config, vocab_size=min(config.vocab_size, 1024))
+    config = replace(config, intermediate_size=min(config.intermediate_size, 256))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        network = kind(config).eval()
+    for name, weight in network.named_parameters():
+        bits = np.random.PCG64(zlib.crc32(name.encode())).random_raw(weight.numel()) >> 40
+        values = torch.from_numpy(bits.astype(np.float32) / 2**23 - 1).view_as(weight)  # uniform within ±1
+        if weight.ndim < 2:
+            weight.data = values / 4 + name.endswith("norm.weight")
+        else:  # a layer adds only a little to its input, or the deep layers would find all tokens alike
+            gain = 0.5 if name.endswith(("attention_out.weight", "down.weight")) else 2.5
+            weight.data = values * gain / math.sqrt(weight.shape[-1])
+    return network
+
+
+def _as_electra(network: Any, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+    """What the published ELECTRA computes from this network's weights. It is the yardstick for edits: leave it be."""
+    weights = {name.removeprefix("encoder."): weight for name, weight in network.state_dict().items()}
+    config = getattr(network, "encoder", network).config
+
+    def dense(x: Tensor, name: str) -> Tensor:
+        return F.linear(x, weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias"))
+
+    def norm(x: Tensor, name: str) -> Tensor:
+        scale, shift = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias")
+        return F.layer_norm(x, x.shape[-1:], scale, shift, config.layer_norm_eps)
+
+    words, places, kinds = (weights.pop(f"embeddings.{name}.weight") for name in ("word", "position", "segment"))
+    x = norm(words[ids] + places[: ids.shape[1]] + kinds[segments], "embeddings.norm")
+    x = x if config.embedding_size == config.hidden_size else dense(x, "project")
+    for layer in (f"layers.{i}" for i in range(config.num_hidden_layers)):
+        parts = dense(x, f"{layer}.qkv").chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (config.num_attention_heads, -1)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2).flatten(2)
+        x = norm(x + dense(mixed, f"{layer}.attention_out"), f"{layer}.attention_norm")
+        x = norm(x + dense(nn.GELU()(dense(x, f"{layer}.up")), f"{layer}.down"), f"{layer}.output_norm")
+    if isinstance(network, Generator):
+        x = norm(nn.GELU()(dense(x, "lm_dense")), "lm_norm") @ words.T + weights.pop("lm_bias")
+    if isinstance(network, Discriminator):
+        x = dense(nn.GELU()(dense(x, "rtd_dense")), "rtd_out")[..., 0]
+    if weights:
+        raise KeyError(min(weights))
+    return x
+
+
+@functools.cache
+@torch.no_grad()
+def _departure(kind: type[nn.Module], config: Config) -> list[float]:
+    """Some of the network's outputs on fixed weights and rows, or none if it computes just what ELECTRA does."""
+    network = with_fixed_weights(kind, config)
+    vocab, ours, theirs = getattr(network, "encoder", network).config.vocab_size, [], []
+    for length, real_tokens in ((16, 11), (512, 500)) if kind is Encoder else ((16, 11),):
+        places = torch.arange(min(length, config.max_position_embeddings))[None]
+        real = places < real_tokens
+        inputs = (places * 37 % vocab, (places > 5) * (config.type_vocab_size - 1), real)
+        out = network(*inputs, places)[..., :vocab] if kind is Generator else network(*inputs)
+        ours.append(out[real].flatten())
+        with contextlib.suppress(KeyError, RuntimeError):  # a weight was added, removed or reshaped
+            theirs.append(_as_electra(network, *inputs)[real].flatten())
+    if len(theirs) == len(ours) and all(off <= _ROUNDING for off in map(difference, ours, theirs)):
+        return []
+    return [round(x, 6) for out in ours for x in out[torch.linspace(0, len(out) - 1, 8).long()].tolist()]
+
+
+_ROUNDING = 5e-5
+
+
+def _heads_among(weights: Iterable[str]) -> list[Any]:
+    """Of model.py's two networks, those whose head has any of these weights."""
+    heads = {"lm_": Generator, "rtd_": Discriminator}
+    return [kind for module, kind in heads.items() if any(name.startswith(module) for name in weights)]
+
+
+def probe(config: Config, weights: Iterable[str] = ()) -> dict[str, list[float]]:
+    """How this code's networks of that shape depart from ELECTRA: the encoder, and any head among these weights.
+
+    It doesn't depend on trained values, so it sees an edit before the first step, and survives training elsewhere.
+    """
+    with torch.autocast("cpu", enabled=False), torch.device("cpu"), _exact_products():
+        found = {kind.__name__: _departure(kind, config) for kind in [Encoder, *_heads_among(weights)]}
+    return {name: outputs for name, outputs in found.items() if outputs}
+
+
+def _require_same_network(
+    recorded: dict[str, list[float]], values: dict[str, Any], weights: Iterable[str], source: object
+) -> None:
+    """Refuse a network that behaved otherwise in the code that saved it. `values` are its Config's, as saved."""
+    config = _config_from(values, source)
+    now = probe(config, weights)
+    for kind in dict.fromkeys([*recorded, *now]):
+        if difference(torch.tensor(now.get(kind, [])), torch.tensor(recorded.get(kind, []))) <= _ROUNDING:
+            continue
+        then = "a changed" if kind in recorded else "the plain ELECTRA"
+        here = "the plain ELECTRA" if kind not in now else "another" if kind in recorded else "a changed"
+        usual = {*asdict(config), "model_type", "architectures", "hidden_act", "pad_token_id", "nanoelectra"}
+        unknown = [name for name in values if name not in usual]
+        new = [name for name in weights if name.startswith("encoder.") and name not in _transformers_names(config)]
+        details = f" (it has {', '.join([*unknown, *new[:1]])})" if kind in recorded and (unknown or new) else ""
+        raise UserError(
+            f"{source} was trained with {then} {kind}{details}, and this model.py computes {here} one. Use the "
+            "model.py that trained it. To load its weights anyway, delete 'probe' from its export's config.json"
         )
-    return text
+
+
+@torch.no_grad()
+def _export_fault(
+    model: nn.Module, part: str, config: Config, job: Job, rehearse: Callable[[nn.Module], Tensor] | None
+) -> str | None:
+    """Why a part's weights, in the network that model.py builds, would not compute what the trainer's network does.
+
+    That one is watched while `rehearse` runs the whole model as training does, or else it is called on some rows.
+    """
+    trained: Any = getattr(model, part) if part in PARTS else model
+    if not isinstance(getattr(trained, "encoder", None), nn.Module):
+        return "it has no `encoder`"
+    weights = _weights_of(part, model.state_dict())
+    kinds = _heads_among(weights)
+    with torch.random.fork_rng(devices=[]):
+        rebuilt = kinds[0](config) if kinds else nn.ModuleDict({"encoder": Encoder(config)})
+    needed = rebuilt.state_dict()
+    for name in sorted(needed.keys() | {name for name in weights if name.startswith("encoder.")}):
+        if name not in needed or name not in weights or needed[name].shape != weights[name].shape:
+            return f"the two differ in the weight {name}"
+    rebuilt.load_state_dict(weights, strict=False)
+    use_attention(rebuilt.to(job.device).eval(), job.attention)
+
+    gaps = {}
+
+    def compare(module: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any], out: Tensor) -> None:
+        twin: Any = rebuilt.encoder if module is trained.encoder else rebuilt
+        rows = [*inputs, *named.values()][: 4 if isinstance(twin, Generator) else 3]  # all that its export is given
+        gaps[type(twin).__name__] = difference(twin(*rows), out)
+
+    watched = [trained.encoder, trained] if kinds else [trained.encoder]
+    hooks = [module.register_forward_hook(compare, with_kwargs=True) for module in watched]
+    with evaluating(model):
+        if rehearse:
+            rehearse(model)
+        else:
+            trained.encoder(*some_rows(config, 32, job.device))
+    for hook in hooks:
+        hook.remove()
+    if "Encoder" not in gaps:
+        return "training does not call its encoder"
+    return next((f"the {name}'s output differs by {off:.2%}" for name, off in gaps.items() if off > _ROUNDING), None)
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
+
+_STUB = ".finished.pt"  # the last checkpoint without its tensors, in a run that has kept only its model
+PARTS = ("discriminator", "generator")  # the networks of a model that has two
 
 
 def _step_of(checkpoint: Path) -> int:
@@ -2001,16 +2810,14 @@ def _is_sound(path: Path) -> bool:
 
 
 @users_files()
-def newest_checkpoint(folder: Path) -> Path | None:
-    """The newest checkpoint that is sound, or None if the folder has no checkpoints."""
+def newest_state(folder: Path) -> dict[str, Any]:
+    """What the newest sound checkpoint holds and its `file`, or nothing. Its tensors are read only if they are used."""
     files = list_checkpoints(folder)
-    for file in reversed(files):
-        if _is_sound(file):
-            return file
-        say(f"warning: {file} is damaged, so it is passed over")
+    if file := next(filter(_is_sound, reversed(files)), None):
+        return read_checkpoint(file, verify=False) | {"file": str(file), "damaged": files[files.index(file) + 1 :]}
     if files:  # which may as well be the file system's fault, so starting afresh is for the user to decide
         raise UserError(f"no checkpoint in {folder} can be read; restore one, or move them away to start from step 0")
-    return None
+    return read_checkpoint(folder / _STUB) | {"file": str(folder / "model")} if (folder / _STUB).exists() else {}
 
 
 @users_files()
@@ -2030,7 +2837,54 @@ def checkpoint_contents(configs: dict[str, Any], tokenizer: Tokenizer, info: dic
     return {"configs": configs, "tokenizer": tokenizer.to_str(), "info": info}
 
 
-def _read_log(folder: Path) -> list[dict[str, Any]]:
+def _weights_of(part: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One network's share of a checkpoint's weights."""
+    prefix = f"{part}." if part in PARTS else ""
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+
+
+def configs_in(checkpoint: dict[str, Any], source: object) -> dict[str, Config]:
+    """The shapes of a checkpoint's networks, once it is clear that this code computes what they did."""
+    if any("model_type" in values for values in checkpoint["configs"].values()):  # a script's own network says so
+        script = checkpoint["settings"]["script"]
+        raise UserError(f"{source} holds a network of {script}.py, not an ELECTRA; give a model folder instead")
+    for part, recorded in checkpoint.get("probes", {}).items():
+        _require_same_network(recorded, checkpoint["configs"][part], _weights_of(part, checkpoint["model"]), source)
+    return {part: _config_from(values, source) for part, values in checkpoint["configs"].items()}
+
+
+def _read_network(path: Path, part: str | None) -> SavedModel:
+    state = newest_state(path) if path.is_dir() else read_checkpoint(path)
+    if not state:
+        raise UserError(f"{path} holds no config.json and no checkpoint; give a model folder or a run")
+    file = Path(state.get("file", path))
+    for damaged in state.get("damaged", ()):
+        say(f"warning: {damaged} is damaged, so it is passed over")
+    part = part or next(iter(state["configs"]))
+    if part not in state["configs"]:
+        raise UserError(f"{file} holds no {part}; it has: {', '.join(state['configs'])}")
+    if fault := state.get("export_faults", {}).get(part):
+        raise UserError(f"{file} can't be exported or fine-tuned: {_FAULT.format(part=part, fault=fault)}")
+    if file != path and state.get("health", {}).get("collapsed"):
+        healthy = path / f"checkpoint-{state['health']['healthy_step']:07d}.pt"
+        raise UserError(
+            f"the newest checkpoint of {path} has collapsed or overfitted, by its held-out rows. Give the last healthy "
+            f"one, {healthy}, or to take the newest all the same, {file}"
+        )
+    config, tokenizer = configs_in(state, file)[part], parse_tokenizer(state["tokenizer"], file)
+    scores = [line for line in read_log(file.parent) if (line["step"], line["split"]) == (state["step"], "valid")]
+    info = state["info"] | ({"scores": scores[-1]} if scores else {})
+    pair = str(file) if len(state["configs"]) == 2 else None
+    return SavedModel(config, _weights_of(part, state["model"]), tokenizer, info, str(file), pair=pair)
+
+
+_FAULT = (
+    "the {part} that the trainer built is not the one that model.py builds from its weights ({fault}). Make that "
+    "edit in model.py's own classes, where every script sees it, and train again"
+)
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
     log, records = folder / "metrics.jsonl", []
     for line in log.read_text(errors="replace").splitlines() if log.exists() else []:
         with contextlib.suppress(ValueError, TypeError):  # a line that a crash cut short
@@ -2039,759 +2893,18 @@ def _read_log(folder: Path) -> list[dict[str, Any]]:
     return records
 
 
-# ---- Settings and flags ----------------------------------------------------------------------------------------------
-
-
-class Parser(argparse.ArgumentParser):
-    """Hyphens stand for underscores, abbreviations are refused, and help shows the defaults and fits the terminal."""
-
-    def __init__(self, description: str | None) -> None:
-        width = min(100, shutil.get_terminal_size().columns - 2)
-        wrap = functools.partial(textwrap.fill, width=width, break_on_hyphens=False)
-        paragraphs = []
-        for text in (description or "").strip().split("\n\n"):
-            commands = [wrap(line, subsequent_indent=" " * 8) for line in text.split("\n")]
-            paragraphs.append("\n".join(commands) if text.startswith(" ") else wrap(text))
-        formatter: Any = functools.partial(argparse.RawDescriptionHelpFormatter, width=width, max_help_position=34)
-        super().__init__(description="\n\n".join(paragraphs), allow_abbrev=False, formatter_class=formatter)
-        self._groups: dict[str, Any] = {"": self}
-
-    def flag(self, names: str, kind: Any, default: Any, text: str, **options: Any) -> None:
-        """`kind` is bool for a switch, a list of choices, or a function that reads the value."""
-        if kind is bool:
-            options.setdefault("action", "store_true")
-        else:
-            options |= {"choices": kind} if isinstance(kind, list) else {"type": kind}
-            options.setdefault("metavar", re.split("[-_]", names.split()[0])[-1].upper())
-            text += f"; one of {', '.join(map(str, kind))}" if isinstance(kind, list) else ""
-            shown = options.pop("shown", default)
-            text += " (required)" if options.get("required") else ""
-            text += "" if shown is None or shown is argparse.SUPPRESS else f" (default: {shown})"
-        if (title := options.pop("group", "")) not in self._groups:
-            self._groups[title] = self.add_argument_group(title)
-        self._groups[title].add_argument(*names.split(), default=default, help=text, **options)
-
-    def read(self, argv: list[str] | None) -> argparse.Namespace:
-        words = sys.argv[1:] if argv is None else argv
-        return self.parse_args([re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), w) for w in words])
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (--help lists the flags)")
-
-
-def number(kind: type, interval: str) -> Callable[[str], Any]:
-    """A flag's type: an int or a float in an interval such as "[0, 1)"."""
-    low, high = map(float, interval[1:-1].split(","))
-
-    def read(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            x = kind(text)
-            if low < x < high or (x == low and interval[0] == "[") or (x == high and interval[-1] == "]"):
-                return x
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number in {interval}")
-
-    return read
-
-
-COUNT, WHOLE = number(int, "[1, 1e12]"), number(int, "[0, inf)")
-ROWS, LENGTH = number(int, "[1, 1048576]"), number(int, f"[8, {MAX_LENGTH}]")
-POSITIVE, NON_NEGATIVE = number(float, "(0, inf)"), number(float, "[0, inf)")
-SHARE, SHARE_BELOW_ONE = number(float, "[0, 1]"), number(float, "[0, 1)")
-
-
-def flag(default: Any, text: str, kind: Any = None, **options: Any) -> Any:
-    """A field of a settings class, with its help. Any field is a flag, and a resumed run must repeat it unless `free`.
-
-    The default MISSING makes it required. `kind` reads the value where the field's type allows too much. Other options
-    are `also` (another name), `group` (a heading in --help, for the following fields too) and `metavar`.
-    """
-    return field(default=default, metadata={"text": text, **options} | ({"kind": kind} if kind else {}))
-
-
-def _options(settings: type, name: str) -> dict[str, Any]:
-    """A field that a subclass gives another default keeps the rest of its flag."""
-    versions = (getattr(kind, "__dataclass_fields__", {}).get(name) for kind in reversed(settings.__mro__))
-    return {key: value for version in versions if version for key, value in version.metadata.items()}
-
-
-def _without_none(annotation: Any) -> Any:
-    is_union = get_origin(annotation) in (Union, UnionType)
-    return next(kind for kind in get_args(annotation) if kind is not NoneType) if is_union else annotation
-
-
-def _add_flags(parser: Parser, settings: Any, names: Iterable[str]) -> None:
-    """Only the flags that are given get a value."""
-    annotations, group = get_type_hints(settings), ""
-    for name in names:
-        options, default = _options(settings, name), settings.__dataclass_fields__[name].default
-        text = options.pop("text", name.replace("_", " ")).replace("%", "%%")
-        spellings = f"--{name} {options.pop('also', '')}"
-        group = options.setdefault("group", group)
-        options.pop("free", None)
-        kind = _without_none(annotations[name])
-        if get_origin(kind) in (tuple, list):
-            kind, options["nargs"] = get_args(kind)[0], "+"
-        kind = options.pop("kind", list(get_args(kind)) if get_origin(kind) is Literal else kind)
-        if default not in (None, MISSING) and kind is not bool:
-            options["shown"] = " ".join(map(str, default)) if isinstance(default, tuple) else default
-        parser.flag(spellings, kind, argparse.SUPPRESS, text, required=default is MISSING, **options)
-        if kind is bool and default is not False:
-            parser.flag(
-                f"--no_{name}", bool, argparse.SUPPRESS, "the opposite", action="store_false", dest=name, group=group
-            )
-
-
-def read_flags(settings: type, description: str | None, argv: list[str] | None = None) -> dict[str, Any]:
-    """The flags that were given, by the names of the settings class's fields. Make it with `Settings(**flags)`."""
-    parser, shared = Parser(description), TrainingSettings.__dataclass_fields__
-    parser.usage = "%(prog)s [flags]"
-    _add_flags(parser, settings, sorted((f.name for f in fields(settings)), key=lambda name: name in shared))
-    return {name: _flat(x) if isinstance(x, list) else x for name, x in vars(parser.read(argv)).items()}
-
-
-def _flat(values: list[Any]) -> tuple[Any, ...]:
-    return tuple(x for value in values for x in (value if isinstance(value, list) else [value]))
-
-
-def _betas(text: str) -> list[float]:
-    return [SHARE_BELOW_ONE(beta) for beta in text.strip("()[], ").replace(",", " ").split()]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingSettings(AdamSettings):
-    """What every trainer has. A default of None is settled once, before training, from the preset or the model."""
-
-    wd: float = flag(0.0, "decoupled weight decay", NON_NEGATIVE, group="the optimiser")
-    adam_betas: tuple[float, ...] = flag((0.9, 0.999), "two decay rates", _betas)
-    adam_epsilon: float = flag(1e-6, "added outside the root", POSITIVE)
-    max_grad_norm: float = flag(1.0, "clip the whole gradient to this norm; 0 for no clip", NON_NEGATIVE)
-    lr: float = flag(None, "peak learning rate (default: the preset's)", POSITIVE)
-    num_train_steps: int = flag(None, "updates in all (default: the preset's)", COUNT)
-    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: the preset's)", ROWS)
-    hidden_dropout_prob: float | None = flag(None, "on states (default: a saved model's, else 0.1)", SHARE_BELOW_ONE)
-    attention_dropout_prob: float | None = flag(None, "on attention (default: likewise)", SHARE_BELOW_ONE)
-    seed: int = flag(0, "decides weights, data order, masks and dropout", number(int, "[0, 4294967296)"))
-
-    output_dir: Path = flag(MISSING, "the run's folder", free=True, group="the run")
-    do_train: bool = flag(False, "train; with neither this nor --do_eval, both are done where there is data", free=True)
-    do_eval: bool = flag(False, "evaluate", free=True)
-    log_interval: int = flag(100, "steps between log lines", COUNT, free=True)
-    tensorboard: bool = flag(False, "also write the metrics to OUTPUT_DIR/tensorboard", free=True)
-    save_interval: int = flag(1000, "steps between checkpoints", COUNT, free=True)
-    max_saved_ckpt: int = flag(5, "checkpoints to keep", COUNT, free=True, metavar="COUNT")
-    max_minutes: float | None = flag(None, "save and stop after this long", POSITIVE, free=True)
-
-    batch_size: int | None = flag(
-        None, "most rows per process and pass (default: by memory)", ROWS, free=True, group="devices"
-    )
-    num_accumulated: int | None = flag(
-        None, "passes per update; with --batch_size, sets the global batch", ROWS, free=True, metavar="PASSES"
-    )
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag("auto", "of the matrix products", free=True)
-    kernels: Literal["auto", "triton", "torch"] = flag("auto", "auto: on a GPU, Triton's if they match", free=True)
-    compile: bool | None = flag(None, "use torch.compile (default: only in pre-training on a GPU)", free=True)
-    gpus: str | None = flag(None, "the device of each local rank, as 0,1; -1 for the CPU", free=True)
-    timeout: float = flag(
-        1800, "seconds to wait for another rank", number(float, "(0, 1e7]"), free=True, metavar="SECONDS"
-    )
-    comm_backend: str | None = flag(None, "accepted for GluonNLP's commands, without effect", free=True)
-
-    def __post_init__(self) -> None:
-        if len(self.adam_betas) != 2:
-            raise UserError("--adam_betas takes two numbers, as 0.9,0.999")
-        if self.tensorboard and not importlib.util.find_spec("tensorboard"):
-            raise UserError("--tensorboard needs a package that is not installed; run: pip install tensorboard")
-        if self.gpus and not re.fullmatch(r"-1|\d+(,\d+)*", self.gpus):
-            raise UserError(f"--gpus {self.gpus} is not a list of device numbers, as 0,1")
-
-
-_RESULTS = re.compile(
-    r"((test_)?(nbest_)?predictions(_mismatched)?|(all_)?results|settings|rejected)\.json"
-    r"|metrics\.jsonl|submission(_mismatched)?\.tsv"
-)
-_AnySettings = TypeVar("_AnySettings", bound=TrainingSettings)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinetuningSettings(TrainingSettings):
-    backbone_path: str | None = flag(
-        None, "a model folder, run, checkpoint or hub name to fine-tune", metavar="MODEL", group="the model"
-    )
-    param_checkpoint: str | None = flag(None, "a fine-tuned model, to use or to train further", metavar="MODEL")
-    model_name: str | None = flag(None, "the preset of the rates (default: the nearest)", list(PRESETS), free=True)
-    epochs: float = flag(
-        2.0, "passes over the rows, unless --num_train_steps is given", number(float, "(0, 1e6]"), group="the optimiser"
-    )
-    warmup_ratio: float = flag(0.1, "share of the steps with a rising rate", SHARE)
-    layerwise_decay: float = flag(
-        None, "factor on the rate per layer down; 1 for none (default: the preset's)", number(float, "(0, 1]")
-    )
-    num_train_steps: int = flag(None, "updates in all (default: by --epochs)")
-    global_batch_size: int | None = flag(None, "rows per update, over all processes (default: 32)")
-    seeds: int | None = flag(
-        None, "train this many times, into OUTPUT_DIR/seed-0 and so on", number(int, "[1, 1000]"), free=True
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.backbone_path and self.param_checkpoint:
-            raise UserError("give --backbone_path or --param_checkpoint, not both")
-        files = {name: path.resolve() for name, path in vars(self).items() if name.endswith("_file") and path}
-        for name, path in files.items():
-            if self.output_dir and path.parent == self.output_dir.resolve() and _RESULTS.fullmatch(path.name):
-                raise UserError(f"the results would replace --{name} {path}; choose another --output_dir")
-
-    def model_source(self, training: bool) -> str:
-        """Where the model comes from. A run that resumes needs only its checkpoint."""
-        if training and list_checkpoints(self.output_dir):
-            return str(self.output_dir)
-        if source := self.param_checkpoint or self.backbone_path:
-            return _export_of(Path(source)) if Path(source, "model", "config.json").exists() else source
-        if self.model_name and self.model_name.startswith("google_electra_"):
-            return f"google/electra-{self.model_name.removeprefix('google_electra_')}-discriminator"
-        raise UserError("give a model: --backbone_path to fine-tune one, or --param_checkpoint for a fine-tuned one")
-
-    def preset_rates(self, config: Config) -> dict[str, float]:
-        """The paper's, for --model_name or for the preset that is nearest in size."""
-
-        def distance(name: str) -> float:
-            sizes = [shape.num_hidden_layers * shape.hidden_size**2 for shape in (PRESETS[name].config, config)]
-            return max(sizes) / min(sizes)
-
-        preset = PRESETS[self.model_name or min(PRESETS, key=distance)]
-        return {"lr": preset.squad_lr, "layerwise_decay": preset.squad_layerwise_decay}
-
-
-def _export_of(run: Path) -> str:
-    """A run stands for its folder `model`, which may hold more, such as a tuned threshold. But that may be stale."""
-    if (run / "config.json").exists():
-        raise UserError(f"{run} could mean two models; give {run / 'config.json'} or {run / 'model'}")
-    if list_checkpoints(run):
-        exported, newest = load_model(str(run / "model")), load_model(str(run))
-        same_run = all(exported.info.get(key, 0) == newest.info.get(key) for key in ("settings", "steps", "tokens"))
-        same_run &= exported.info.get("settings", {}).get("script") != "pretrain_electra"  # which has two networks
-        if not same_run and exported.fingerprint() != newest.fingerprint():
-            raise UserError(f"{run} could mean two models; give {exported.source} or {newest.source}")
-    return str(run / "model")
-
-
-def with_defaults(args: _AnySettings, defaults: dict[str, Any]) -> _AnySettings:
-    """Settle the settings that are still None."""
-    return replace(args, **{name: x for name, x in defaults.items() if getattr(args, name) is None})
-
-
-def plain_values(value: Any) -> Any:
-    """As JSON has them, which is also what a checkpoint may hold."""
-    return json.loads(json.dumps(value, default=str))
-
-
-def recipe_of(settings: Any) -> dict[str, Any]:
-    """The settings that decide what a run computes: all that are not marked free."""
-    names = [f.name for f in fields(settings) if not _options(type(settings), f.name).get("free")]
-    return plain_values({name: getattr(settings, name) for name in names})
-
-
-def with_overrides(config: Config, text: str | None) -> Config:
-    """The config with the changes of --config_overrides."""
-    kinds = {name: kind for name, kind in get_type_hints(type(config)).items() if name != "vocab_size"}
-    changes = {}
-    for item in re.split(r",(?![^([]*[)\]])", text) if text else []:  # at the commas outside brackets
-        name, _, value = map(str.strip, item.partition("="))
-        try:
-            changes[name] = _read_value(value, kinds[name])
-        except (KeyError, ValueError, SyntaxError, TypeError):
-            raise UserError(f"--config_overrides has {item!r}; write NAME=VALUE, with: {', '.join(kinds)}") from None
-    return replace(config, **changes)
-
-
-def _read_value(text: str, annotation: Any) -> Any:
-    kind = _without_none(annotation)
-    if kind is not annotation and text.lower() == "none":
-        return None
-    if kind is bool:
-        return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
-    if get_origin(kind) is Literal:
-        return {str(choice): choice for choice in get_args(kind)}[text]
-    return kind(text) if kind in (int, float, str) else kind(ast.literal_eval(text))
-
-
-def with_dropout(config: Config, args: TrainingSettings) -> Config:
-    """The config with the dropout flags that were given."""
-    given: dict[str, Any] = {
-        "hidden_dropout_prob": args.hidden_dropout_prob,
-        "attention_probs_dropout_prob": args.attention_dropout_prob,
-    }
-    return replace(config, **{name: p for name, p in given.items() if p is not None})
-
-
-# ---- The job: processes and devices ----------------------------------------------------------------------------------
-
-
-class _Row(Protocol):
-    @property
-    def length(self) -> int: ...
-
-
-_Part = TypeVar("_Part")
-_AnyRow = TypeVar("_AnyRow", bound=_Row)
-_Settings = TypeVar("_Settings", bound=TrainingSettings, covariant=True)
-_Step = Callable[..., dict[str, Tensor]]
-# NVIDIA's figures for dense 16-bit products. The first name that is part of the card's counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100-": 312,
-    "A100 ": 312,
-}
-
-
-def wait_for_ranks() -> None:
-    """A barrier that needs no GPU."""
-    dist.all_reduce(torch.zeros(1))
-
-
-class Job(Generic[_Settings]):
-    """This process's place among the ranks, under torchrun or alone. Making one joins the process group."""
-
-    def __init__(self, args: _Settings) -> None:
-        self.args = args
-        self._started = time.monotonic()
-        self._signalled = False
-        self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self.device = _choose_device(args.gpus, local_world)
-        cuda = self.device.type == "cuda"
-        if args.comm_backend:
-            say(f"note: --comm_backend {args.comm_backend} has no effect; this job uses {'NCCL' if cuda else 'gloo'}")
-        if cuda:
-            torch.cuda.set_device(self.device)
-            torch.backends.cuda.enable_cudnn_sdp(False)  # reported to round dropout, and to give NaN with a mask
-        else:
-            _keep_freed_memory()
-            _multiply_with_onednn()
-        timeout = timedelta(seconds=args.timeout)
-        store = _rendezvous(timeout, one_node=local_world == self.world)
-        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, timeout=timeout)
-        automatic, self._memory = "float32", 0
-        if cuda:  # all ranks go by the least of their GPUs, or they would scale losses and count passes differently
-            card = torch.cuda.get_device_properties(self.device)
-            least = torch.tensor([card.major, card.total_memory])
-            dist.all_reduce(least, dist.ReduceOp.MIN)
-            automatic, self._memory = "bfloat16" if least[0] >= 8 else "float16", int(least[1])
-        self.dtype = getattr(torch, automatic if args.dtype == "auto" else args.dtype)
-        self.has_graphs = cuda
-        self._triton_is_broken = False
-        self.fused = False  # until choose_kernels has compared them
-        self._verdicts: dict[str, str | None] = {}  # why the kernels can't serve a set of configs
-
-    def choose_dtype(self, checkpoint: dict[str, Any], cpu_bfloat16: bool = False) -> None:
-        """Under --dtype auto, a resumed run keeps its type, and a new one may take a processor's bfloat16."""
-        if self.args.dtype != "auto" or self._interpreting() or self.dtype == torch.float16:
-            return
-        if checkpoint.get("device") == self.device.type:
-            self.dtype = getattr(torch, checkpoint["dtype"])
-        elif cpu_bfloat16 and not checkpoint and self.device.type == "cpu":
-            native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-            self.dtype = torch.bfloat16 if all(self.gather(native)) else torch.float32
-
-    def with_settings(self, args: _AnySettings) -> "Job[_AnySettings]":
-        """The same processes and clock, for another run."""
-        job: Any = copy.copy(self)
-        job.args = args
-        return job
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.world
-        dist.all_gather_object(values, value)
-        return values
-
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks, in place."""
-        if self.world > 1:
-            dist.all_reduce(tensor)
-        return tensor
-
-    def means(self, metrics: dict[str, Tensor]) -> dict[str, float]:
-        """Of every rank's `mean_over` pairs. A share of nothing is 0, and a loss of nothing is NaN."""
-        sums, counts = self.add_up(torch.stack(list(metrics.values())).double()).T
-        means = zip(metrics, (sums / counts).tolist(), counts.tolist(), strict=True)
-        return {name: mean if count or "loss" in name else 0.0 for name, mean, count in means}
-
-    def _first_failure(self, attempt: Callable[[], Any]) -> str | None:
-        """Try something on every rank, and tell all of them why it failed, if it did on any."""
-        try:
-            attempt()
-            reason = None
-        except Exception as error:  # compilers and drivers raise many kinds
-            cause = error.__context__ or error  # a capture that breaks off fails again as it ends
-            reason = textwrap.shorten(f"{type(cause).__name__}: {cause}".removeprefix("ArithmeticError: "), 300)
-        return next(filter(None, self.gather(reason)), None)
-
-    def _interpreting(self) -> bool:
-        return os.environ.get("TRITON_INTERPRET") == "1" and self.args.kernels != "torch"
-
-    def choose_kernels(self, model: nn.Module, length: int, *comparisons: Callable[[], None]) -> None:
-        """Fuse the model's encoders, and set `fused`, if on every rank the kernels agree with their torch forms.
-
-        `comparisons` are those of the other kernels that the job would use.
-        """
-        wanted, cuda = self.args.kernels, self.device.type == "cuda"
-        if wanted == "torch" or (wanted == "auto" and not cuda and not self._interpreting()):
-            return
-        encoders = [module for module in model.modules() if isinstance(module, Encoder)]
-        configs = [encoder.config for encoder in encoders]
-
-        def compare() -> None:
-            if not cuda and not (self._interpreting() and self.dtype == torch.float32):
-                raise ArithmeticError("on a CPU the kernels run only under TRITON_INTERPRET=1, with --dtype float32")
-            if tl.tensor is None:
-                raise ImportError("Triton is missing (pip install triton)")
-            if cuda and wanted == "auto" and torch.cuda.get_device_capability()[0] < 8:
-                raise ArithmeticError("Triton is slow on GPUs before Ampere")
-            with torch.random.fork_rng(devices=[self.device] * cuda):
-                self.seed_dropout(0)
-                for config in configs:
-                    _compare_attention(config, length, self.device, self.dtype)
-                    _compare_encoders(config, length, self.device)
-                for comparison in comparisons:
-                    comparison()
-
-        if comparisons or str(configs) not in self._verdicts:
-            self._verdicts[str(configs)] = reason = self._first_failure(compare)
-            if reason and wanted == "triton":
-                raise UserError(f"--kernels triton can't be used: {reason}; pass --kernels torch to go without")
-            if reason:
-                self._triton_is_broken = cuda and bool(self._first_failure(self._build_a_kernel))
-                say(f"warning: all ranks use torch's kernels, not the fused ones: {reason}")
-        self.fused = not self._verdicts[str(configs)]
-        for encoder in encoders:
-            encoder.fused = self.fused
-
-    def _pack(self, encoder: Encoder) -> None:
-        """On a CPU, let the encoder skip padding, unless an edit to it then gives other results."""
-        if self.device.type == "cpu" and not self.fused and not self.args.compile:
-            length = min(16, encoder.config.max_position_embeddings)
-            with torch.random.fork_rng(devices=[]):
-                reason = self._first_failure(lambda: _compare_encoders(encoder.config, length, self.device, "packed"))
-            encoder.packed = not reason
-
-    def _build_a_kernel(self) -> None:
-        ids = torch.zeros(1, 16, dtype=torch.long, device=self.device)
-        fused_mask_tokens(ids, torch.zeros(1, 2, 16, device=self.device), SpecialIds(0, 1, 2, 3), 0.15, 0.85)
-
-    def describe(self) -> str:
-        kernels = "triton" if self.fused else "torch"
-        return f"{self.world} x {self.device.type}, {self.dtype}, {kernels} kernels"
-
-    def speed(self, flops: float, seconds: float) -> dict[str, float]:
-        """Model TFLOP/s per device, and their share of the card's peak where that is known."""
-        tflops = flops / seconds / self.world / 1e12
-        card = torch.cuda.get_device_name() if self.device.type == "cuda" and self.dtype != torch.float32 else ""
-        peak = next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), None)
-        return {"tflops": tflops} | ({"mfu": tflops / peak} if peak else {})
-
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Within this block a signal asks for a stop. Outside it there is nothing to save, and a signal just kills."""
-        kinds = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
-        kinds_in_use = [kind for kind in kinds if kind != signal.SIGHUP or signal.getsignal(kind) != signal.SIG_IGN]
-        before = {kind: signal.signal(kind, lambda *_: setattr(self, "_signalled", True)) for kind in kinds_in_use}
-        try:
-            yield
-        finally:
-            for kind, handler in before.items():  # torchrun may repeat a signal, which must not cut a clean exit short
-                signal.signal(kind, signal.SIG_IGN if self._signalled else handler)
-
-    def should_stop(self) -> bool:
-        """Whether any rank has had a signal or run out of time. All ranks get the same answer, without the GPU."""
-        out_of_time = time.monotonic() - self._started > 60 * (self.args.max_minutes or math.inf)
-        votes = torch.tensor(int(self._signalled or out_of_time))
-        dist.all_reduce(votes)
-        return bool(votes)
-
-    def global_batch(self, default: int) -> int:
-        args = self.args
-        derived = args.batch_size and args.num_accumulated and args.batch_size * args.num_accumulated * self.world
-        return args.global_batch_size or derived or default
-
-    def micro_batch(self, global_batch: int, config: Config, length: int) -> int:
-        """Rows per forward pass: this rank's share in equal parts of at most --batch_size, or of what should fit."""
-        share, tokens = math.ceil(global_batch / self.world), 2048
-        if self.device.type == "cuda":  # about 60 bytes per token, layer and unit are live, and the rest is headroom
-            tokens = self._memory // (160 * config.num_hidden_layers * config.hidden_size + 4 * config.vocab_size)
-        if self.args.num_accumulated and not self.args.batch_size:
-            return math.ceil(share / self.args.num_accumulated)
-        passes = math.ceil(share / (self.args.batch_size or max(1, tokens // length)))
-        return math.ceil(share / passes)
-
-    def to_device(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
-
-    def seed_dropout(self, step: int) -> None:
-        seed = int(np.random.SeedSequence([self.args.seed, step, self.rank]).generate_state(1, np.uint64)[0])
-        (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
-
-    def compile(self, model: nn.Module, dynamic: bool = False, parts: Iterable[nn.Module] = ()) -> None:
-        """Compile in place, which keeps the state dict's keys: the `parts`, else all on a GPU and layers on a CPU."""
-        cuda = self.device.type == "cuda"
-        compiler = os.environ.get("CC", "gcc") if cuda else os.environ.get("CXX", "g++")
-        if cuda and self._triton_is_broken:
-            return say("note: torch.compile needs Triton too, so the model runs eagerly")
-        if not shutil.which(compiler):
-            return say(
-                f"note: found no {'C' if cuda else 'C++'} compiler, so the model runs eagerly; install {compiler}"
-            )
-        say("compiling: the first step takes minutes, less once it is cached (--no_compile skips this)")
-        torch._functorch.config.backward_pass_autocast = "off"  # as in eager mode, backward runs outside autocast
-        # Cutting the graph lets the exchange overlap the backward pass, but symbolic shapes can fail at the cuts.
-        torch._dynamo.config.optimize_ddp = cuda and self.world > 1 and not dynamic
-        for module in parts or ([model] if cuda else [m for m in model.modules() if isinstance(m, Layer)]):
-            module.compile(dynamic=dynamic, options={"fallback_random": not cuda})  # on a CPU, eager's dropout masks
-
-    def distribute(
-        self, model: nn.Module, rehearse: Callable[[nn.Module], Tensor]
-    ) -> nn.parallel.DistributedDataParallel:
-        """Wrap the model in DDP. `rehearse` returns the loss of any batch."""
-        ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        if self.world > 2 and self.device.type == "cpu":
-            # DDP lays out its buckets anew after one backward pass, and with three or more ranks the layout decides
-            # the order of additions. Getting that over with gives a resumed step the bits of an undisturbed one.
-            with self.autocast():
-                loss = rehearse(ddp)
-            loss.backward()
-            model.zero_grad()
-        return ddp
-
-    def parallel(self, model: nn.Module, rehearse: Callable[[nn.Module], Tensor]) -> nn.Module:
-        """The module to call in training. One process has nothing to exchange, and is spared DDP's copies."""
-        return self.distribute(model, rehearse) if self.world > 1 else model
-
-    def by_length(self, rows: Iterable[_AnyRow], most: int, cpu_tokens: int) -> list[list[_AnyRow]]:
-        """Passes of at most `most` rows of like length. On a CPU, small passes cost less than large ones' padding."""
-        tokens = cpu_tokens if self.device.type == "cpu" else math.inf
-        passes: list[list[_AnyRow]] = []
-        for row in sorted(rows, key=lambda row: -row.length):
-            if not passes or len(passes[-1]) == most or (len(passes[-1]) + 1) * passes[-1][0].length > tokens:
-                passes.append([])
-            passes[-1].append(row)
-        return passes
-
-    def share(self, batch: Sequence[_AnyRow], most: int, cpu_tokens: int = 512) -> tuple[list[list[_AnyRow]], int]:
-        """This rank's passes over a global batch, and the factor that makes DDP's mean of their losses a sum.
-
-        A rank without a row must still take part, so it gets one that counts for nothing.
-        """
-        mine = sorted(batch, key=lambda row: row.length)[self.rank :: self.world]  # like work for every rank
-        return self.by_length(mine or batch[:1], most, cpu_tokens), self.world if mine else 0
-
-    def passes(self, network: nn.Module, parts: Iterable[_Part]) -> Iterator[_Part]:
-        """The parts of a step's batch. The ranks exchange gradients only during the last one's backward pass."""
-        *earlier, last = parts
-        with getattr(network, "no_sync", contextlib.nullcontext)():
-            yield from earlier
-        yield last
-
-    @contextlib.contextmanager
-    def replaying(
-        self, make_step: Callable[[], _Step], optimizer: Optimizer, inputs: list[Tensor], other_inputs: list[Tensor]
-    ) -> Iterator[tuple[_Step, bool]]:
-        """Give a training step as one CUDA graph if a replay does what an eager step does, and whether it did.
-
-        A step takes tensors of fixed shapes. It is captured on `inputs` and tried on `other_inputs`, which leaves no
-        trace in the weights. What a replay returns is overwritten by the next.
-        """
-        torch.cuda.synchronize()
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default one can't be captured, and DDP keeps to its first
-        graph = _StepGraph(make_step(), optimizer, inputs, self)
-        eager = graph.warm_up(other_inputs)
-        random = torch.cuda.default_generators[torch.cuda.current_device()]
-        random_state = random.clone_state()
-        reason = self._first_failure(graph.capture)
-        graph.undo()
-        reason = reason or self._first_failure(lambda: graph.compare(other_inputs, eager))
-        eager.clear()
-        if reason:
-            say(f"warning: all ranks run each step eagerly, not as a CUDA graph: {reason}")
-            random.graphsafe_set_state(random_state)  # a capture that broke off leaves this, the gradients and DDP
-            optimizer.zero_grad()  # in the middle of a step
-            graph.close()
-        graph.start.clear()
-        with contextlib.closing(graph):  # NCCL can't shut down while a graph holds its kernels
-            yield (make_step(), False) if reason else (graph.replay, True)
-
-
-class _StepGraph:
-    def __init__(self, step: _Step, optimizer: Optimizer, inputs: list[Tensor], job: Job[Any]) -> None:
-        self.step, self.optimizer, self.inputs, self.job = step, optimizer, inputs, job
-        self.graph = torch.cuda.CUDAGraph()
-        self.pulse = torch.zeros(1, device=job.device)
-        self.outputs: dict[str, Tensor] = {}
-        self.state = optimizer._tensors()
-        self.start = {name: [x.to("cpu", copy=True) for x in tensors] for name, tensors in self.state.items()}
-
-    def undo(self) -> None:
-        for name, tensors in self.state.items():
-            for x, before in zip(tensors, self.start[name], strict=True):
-                x.copy_(before)
-
-    def effects(self, step: _Step, inputs: list[Tensor]) -> dict[str, Tensor]:
-        """What one step returns and changes. It is then undone."""
-        self.job.seed_dropout(0)
-        self.optimizer.loss_scale.fill_(1)  # a step that overflowed would be skipped, and show nothing
-        found = {name: x.to("cpu", copy=True) for name, x in step(*inputs).items()}
-        for name, tensors in self.state.items():
-            pairs = zip(tensors, self.start[name], strict=True)  # by its size: Muon's direction magnifies any rounding
-            found[f"change in the {name}"] = torch.stack([(x.cpu() - before).double().norm() for x, before in pairs])
-        self.undo()
-        return found
-
-    def warm_up(self, inputs: list[Tensor]) -> dict[str, Tensor]:
-        """Step until all is compiled and allocated and DDP has ended its timings. Returns an eager step's effects."""
-        for _ in range(11 if self.job.world > 1 else 2):
-            self.step(*self.inputs)
-        self.undo()
-        return self.effects(self.step, inputs)
-
-    def capture(self) -> None:
-        # "thread_local", since NCCL's watchdog goes on asking about earlier work.
-        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            self.outputs = self.step(*self.inputs)
-
-    def replay(self, *inputs: Tensor) -> dict[str, Tensor]:
-        for place, x in zip(self.inputs, inputs, strict=True):
-            place.copy_(x)
-        self.graph.replay()
-        if self.job.world > 1:  # NCCL's watchdog sees nothing in a graph. It times this out if the replay hangs
-            self.job.add_up(self.pulse)
-        return dict(self.outputs)
-
-    def compare(self, inputs: list[Tensor], eager: dict[str, Tensor]) -> None:
-        replayed = self.effects(self.replay, inputs)
-        for name in eager:
-            actual, expected = (x[name].float().nan_to_num(0, 0, 0) for x in (replayed, eager))  # float16 may overflow
-            if (actual - expected).norm() > 0.02 * expected.norm():  # sums by atomics vary from run to run
-                raise ArithmeticError(f"a replay's {name} differs from an eager step's")
-
-    def close(self) -> None:
-        vars(self).pop("step", None)
-        self.outputs = {}
-        self.graph.reset()
-        gc.collect()  # DDP takes its hooks off the weights only as it goes
-
-
-def _keep_freed_memory() -> None:
-    """Or glibc hands it back, and every step faults it in again."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-4, 0)  # M_MMAP_MAX
-        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-
-
-@functools.cache
-def _multiply_with_onednn() -> torch.library.Library | None:
-    """On AMD's processors, torch's float32 products leave AVX-512 unused. Those of its oneDNN are twice as fast."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.cpu.get_capabilities().get("sse4a"):
-        return None
-    product = torch.ops.mkldnn._linear_pointwise
-
-    def pays(a: Tensor, b: Tensor) -> bool:
-        large = a.dtype == b.dtype == torch.float32 and a.ndim == b.ndim == 2 and a.numel() * b.shape[1] >= 2**22
-        return large and (b.is_contiguous() or b.T.is_contiguous())  # other layouts take a reference kernel
-
-    def mm(a: Tensor, b: Tensor) -> Tensor:
-        if not pays(a, b):
-            return torch.mm(a, b, out=a.new_empty(0))
-        if a.is_contiguous() or len(a) <= b.shape[1]:  # oneDNN copies a transposed left side, so the smaller goes there
-            return product(a, b.T, None, "none", [], "")
-        return product(b.T, a, None, "none", [], "").T.contiguous()
-
-    def addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-        if factors or not pays(a, b) or bias.shape != b.shape[1:] or not bias.is_contiguous():
-            return torch.addmm(bias, a, b, **factors, out=a.new_empty(0))
-        return product(a, b.T, bias, "none", [], "")
-
-    library = torch.library.Library("aten", "IMPL")  # in force for as long as the cache holds it
-    with warnings.catch_warnings(action="ignore"):
-        library.impl("mm", mm, "CPU")
-        library.impl("addmm", addmm, "CPU")
-    return library
-
-
-def _has_nvidia_card() -> bool:
-    vendors = (Path(file).read_text() for file in glob.glob("/sys/bus/pci/devices/*/vendor"))  # seen without a driver
-    return bool(glob.glob("/dev/nvidia[0-9]*")) or "0x10de\n" in vendors
-
-
-def _choose_device(gpus: str | None, local_world: int) -> torch.device:
-    if gpus == "-1" or not torch.cuda.is_available():
-        if gpus != "-1" and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_nvidia_card():
-            cause = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
-            say(
-                f"WARNING: THIS JOB RUNS ON THE CPU, though the machine has an NVIDIA GPU: torch {torch.__version__} "
-                f"{cause}. Install a build that suits the driver (see nvidia-smi), or pass --gpus -1"
-            )
-        elif gpus and gpus != "-1":
-            say(f"note: no GPU is available, so --gpus {gpus} has no effect and the job runs on the CPU")
-        return torch.device("cpu")
-    devices = [int(gpu) for gpu in gpus.split(",")] if gpus else list(range(local_world))
-    if len(set(devices)) != local_world:
-        raise UserError(
-            f"--gpus {gpus} needs one process per GPU, and there are {local_world}; launch with: "
-            f"torchrun --nproc_per_node {len(set(devices))} {shlex.join(sys.argv)}"
-        )
-    if max(devices) >= (count := torch.cuda.device_count()):
-        raise UserError(f"GPU {max(devices)} is needed and there are {count}; lower --nproc_per_node or change --gpus")
-    return torch.device("cuda", devices[int(os.environ.get("LOCAL_RANK", 0))])
-
-
-def _rendezvous(timeout: timedelta, one_node: bool) -> dist.Store:
-    if one_node and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # needs no host name that resolves
-    if "RANK" not in os.environ:
-        return dist.HashStore()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=_die_with_launcher, args=[os.getppid()], daemon=True).start()
-    launchers_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if launchers_store:  # fail now, not at the timeout, if the launcher died while this process was starting
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        try:
-            socket.create_connection(address, timeout.total_seconds()).close()
-        except OSError as error:
-            raise UserError(f"torchrun does not answer at {address} ({error}); launch the job again") from None
-    store = next(dist.rendezvous("env://", timeout=timeout))[0]
-    if launchers_store and one_node:  # that store outlives a restart, with the dead workers' addresses in it
-        return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    if launchers_store and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
-        say("warning: restarts across nodes need --rdzv-backend c10d and TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1")
-    return store
-
-
-def _die_with_launcher(launcher: int) -> None:
-    """Workers outlive a torchrun that is killed, and would keep their GPUs and the run's lock."""
-    while os.getppid() == launcher:
-        time.sleep(0.2)
-    os._exit(1)
-
-
 # ---- The run: resuming, logging, saving and stopping -----------------------------------------------------------------
 
+_START_FLAGS = ("backbone_path", "param_checkpoint", "init", "init_discriminator", "init_generator")
+_PACE_FLAGS = ("max_saved_ckpt", "save_interval", "log_interval", "eval_interval")  # free, but a resumed run keeps them
+_HEADINGS = {"tokens_per_s": "tokens/s", "gen_accuracy": "accuracy", "disc_constant_loss": "constant"}
+OUTPUTS = re.compile(
+    r"((test_)?(nbest_)?predictions(_mismatched)?\.jsonl?|(all_)?results\.json|submission(_mismatched)?\.tsv)"
+    r"|settings\.json|metrics\.jsonl|model|best|seed-\d+"
+)
 
-_AnyFinetuning = TypeVar("_AnyFinetuning", bound=FinetuningSettings)
 
-
-class Stopped(SystemExit):
-    """A signal or --max_minutes ended the run, and all is saved. It ends the script as a success."""
-
-
-def shuffled_batches(rows: Sequence[_Part], size: int, seed: int, first_step: int) -> Iterator[list[_Part]]:
+def shuffled_batches(rows: Sequence[Any], size: int, seed: int, first_step: int) -> Iterator[list[Any]]:
     """The global batches from a step on, out of the endless stream of shuffled epochs."""
     epoch, skip = divmod(first_step * size, len(rows))
     orders = (np.random.default_rng([seed, e]).permutation(len(rows)) for e in itertools.count(epoch))
@@ -2800,35 +2913,58 @@ def shuffled_batches(rows: Sequence[_Part], size: int, seed: int, first_step: in
         yield [rows[i] for i in itertools.islice(stream, size)]
 
 
-class Progress(contextlib.AbstractContextManager["Progress"]):
-    """A bar on a terminal, and the times that log lines need."""
-
-    def __init__(self, step: int, last: int) -> None:
-        self._step, self._last = step, last
-        self._start = self._lap = (step, time.monotonic())
-        self._bar = tqdm(total=last, initial=step, unit="step", disable=True if dist.get_rank() else None)
-
-    def advance(self) -> int:
-        self._bar.update()
-        self._step += 1
-        return self._step
-
-    def lap(self) -> tuple[int, float, str]:
-        """The steps and seconds since the last call, and the time left."""
-        (step, then), now = self._lap, time.monotonic()
-        self._lap = (self._step, now)
-        left = (now - self._start[1]) / (self._step - self._start[0]) * (self._last - self._step)
-        return self._step - step, now - then, f"  left {tqdm.format_interval(left)}"
-
-    def __exit__(self, *error: object) -> None:
-        self._bar.close()
+def notes_of(folder: Path) -> dict[str, Any]:
+    """A run's settings.json, unless that is someone else's file."""
+    with contextlib.suppress(UserError):
+        notes = read_json(folder / "settings.json")
+        return notes if {"command", "versions", "settings"} <= notes.keys() else {}
+    return {}
 
 
-_HEADINGS = {"tokens_per_s": "tokens/s", "gen_accuracy": "accuracy", "disc_constant_loss": "constant"}
+def as_begun(args: Any, state: dict[str, Any], script: str) -> Any:
+    """Under a checkpoint, what neither its command nor this one states is as it was, whatever the default is now."""
+    if not state:
+        return args
+    saved = state["settings"]
+    if saved["script"] != script:
+        raise UserError(f"{args.output_dir} holds a run of {saved['script']}.py; choose another --output_dir")
+    if unknown := sorted(saved.keys() - vars(args).keys() - {"script", "data"}):
+        raise UserError(
+            f"{args.output_dir} holds a run with {unknown[0]} = {saved[unknown[0]]}, which this script doesn't have; "
+            "use the code that started it, or choose another --output_dir"
+        )
+    stated = {*args.given, *state.get("given", ()), "global_batch_size"}
+    if args.do_eval and not args.do_train:  # it is scored as it was trained, on any data
+        stated = {"data_weights"}
+    saved = {"recipe": "paper"} | saved  # the first release had no other
+    names = recipe_of(args).keys() & saved.keys() - stated
+    return replace(args, **with_tuples({name: saved[name] for name in names}))
+
+
+def start_names(args: Any) -> list[str]:
+    return [os.path.normpath(x) for name in _START_FLAGS if (x := getattr(args, name, None))]
+
+
+def start_of(args: Any, state: dict[str, Any], load: Callable[[], Sequence[SavedModel]]) -> dict[str, Any]:
+    """The names, files and fingerprint of the models that a run starts from. `load` gives those that `args` names.
+
+    A run under way needs only its checkpoint, so they are read again only if it is finished or the names differ.
+    """
+    names = start_names(args)
+    if state and "start" not in state:  # an earlier release knew them by their names alone
+        before = [x for name in _START_FLAGS if (x := state["settings"].get(name))]
+        moved = len(names) == len(before) and not any(map(os.path.exists, before))
+        return {"names": names, "fingerprint": None if names == before or moved else "another"}
+    may_be_stale = (args.output_dir / "FINISHED").exists() and any(map(os.path.exists, names))
+    if state and names == state["start"].get("names", []) and not (may_be_stale and state["start"]["fingerprint"]):
+        return state["start"]
+    models = load()
+    content = fingerprint(saved.fingerprint().encode() for saved in models) if models else None
+    return {"names": names, "sources": [saved.source for saved in models], "fingerprint": content}
 
 
 class Run:
-    """A training run's folder, and its protocol. Every rank calls the methods, and rank 0 does the writing.
+    """A training run's folder. Every rank calls the methods, and rank 0 does the writing.
 
         run = Run.open(job, "my_task", data=fingerprint(...), global_batch=32)
         for step in run.steps(job, model, optimizer, last, contents):
@@ -2837,105 +2973,193 @@ class Run:
         run.export()
         run.finish()
 
-    Making one takes the lock, and finds the checkpoint to go on from, whose `settings` must be the ones given.
+    pretrain_electra.py spells out what `steps` does, with `begin`, `save` and `stop`.
     """
 
-    @users_files()
-    def __init__(self, folder: Path, settings: dict[str, Any], args: TrainingSettings) -> None:
-        settings = {key: os.path.normpath(x) if isinstance(x, str) else x for key, x in settings.items()}  # "a/" is "a"
-        self.folder, self.settings, self._args = folder, settings, args
-        self._writer = dist.get_rank() == 0
+    def __init__(self, job: Job, settings: dict[str, Any], start: dict[str, Any]) -> None:
+        self.folder, self.settings = job.args.output_dir, settings
+        self._job, self._args, self._start = job, job.args, start
         self._columns: list[str] = []
-        found: list[Any] = [None, None]
-        if self._writer:
-            self._lock = lock_folder(folder)
-            mark = folder / "FINISHED"
-            found = [newest_checkpoint(folder), mark.read_text().strip() if mark.exists() else None]
-        dist.broadcast_object_list(found, device=torch.device("cpu"))
-        file, finished_at = found
-        if finished_at and not file:
-            raise UserError(f"{folder} holds a finished run without its checkpoints; choose another --output_dir")
-        self.state = read_checkpoint(file, verify=False) if file else {}  # until resume() has used it
+        if job.rank == 0:
+            self._lock = lock_folder(self.folder)
+        wait_for_ranks()
+        self.state = newest_state(self.folder)  # until `begin`
+        if len(set(job.gather(self.state.get("step")))) > 1:
+            raise UserError(f"the ranks see different checkpoints in {self.folder}; put it on storage that they share")
         self.saved_step: int = self.state.get("step", 0)
+        mark = self.folder / "FINISHED"
+        finished_at = job.gather(mark.read_text().strip() if mark.exists() else None)[0]
+        if finished_at and not self.state:
+            raise UserError(f"{self.folder} holds a finished run without its checkpoints; choose another --output_dir")
         self.finished = finished_at == str(self.saved_step)
-        if self.state:
-            self.settings = settings | self.state["settings"]
-            if not args.global_batch_size:  # the saved one wins over one that follows from the number of processes
-                settings.pop("global_batch_size", None)
-            self._require(settings, self.settings)
-
-    def _require(self, given: dict[str, Any], saved: dict[str, Any]) -> None:
-        differing = [key for key in given if saved[key] != given[key]]
-        if differing := ["script"] if "script" in differing else differing:
-            then = ", ".join(f"{key} = {saved[key]}" for key in differing)
-            now = ", ".join(str(given[key]) for key in differing)
-            raise UserError(
-                f"{self.folder} holds a run with {then}, and this command has {now}."
-                " Repeat the command that started it, or choose another --output_dir"
-            )
 
     @classmethod
-    def open(cls, job: Job[Any], script: str, data: str, global_batch: int, cpu_bfloat16: bool = False) -> "Run":
-        """The run in --output_dir, new or to resume. `data` is a fingerprint, and `global_batch` the default."""
-        recipe, folder = recipe_of(job.args), job.args.output_dir
-        if (folder / "config.json").exists() and not list_checkpoints(folder):
-            raise UserError(f"{folder} is a model folder, which a run in it would shadow; choose another --output_dir")
-        facts = {"script": script, "data": data}
-        run = cls(folder, facts | recipe | {"global_batch_size": job.global_batch(global_batch)}, job.args)
+    @users_files()
+    def open(
+        cls,
+        job: Job,
+        script: str,
+        data: str,  # a fingerprint
+        global_batch: int,  # the default
+        cpu_bfloat16: bool = False,
+        start: dict[str, Any] | None = None,  # from start_of
+    ) -> "Run":
+        """The run in --output_dir, new or to resume. It takes the folder's lock."""
+        args, folder = job.args, job.args.output_dir
+        settings = {"script": script, "data": data} | recipe_of(args)
+        settings["global_batch_size"] = job.global_batch(global_batch)
+        if not list_checkpoints(folder) and not (folder / _STUB).exists():
+            require_free(folder)
+        wait_for_ranks()  # all have looked at the folder before one writes to it
+        run = cls(job, settings, start or {})
         if run.state:
-            saved = run.state["settings"]
-            defaults = plain_values({f.name: f.default for f in fields(job.args)})
-            run._require({key: recipe[key] for key in recipe if key not in saved}, defaults)  # flags newer than the run
-            if unknown := saved.keys() - defaults.keys() - facts.keys():
-                raise UserError(
-                    f"{run.folder} holds a run with {min(unknown)} = {saved[min(unknown)]}, which this script doesn't "
-                    "have. Go on with the code that started it, or choose another --output_dir"
-                )
-            if run.state.get("probes"):
-                configs_in(run.state, run.folder)
-        elif held := [path for path in (folder / "model", folder / "best") if (path / "config.json").exists()]:
-            raise UserError(f"{held[0]} holds a model from another run; choose another --output_dir")
+            run._take_over()
+            paces = notes_of(folder).get("settings", {})
+            kept = {name: paces[name] for name in _PACE_FLAGS if name in paces and name not in args.given}
+            run._args = job.args = replace(args, **{name: x for name, x in kept.items() if hasattr(args, name)})
         job.choose_dtype(run.state, cpu_bfloat16)
         return run
 
+    def _take_over(self) -> None:
+        """Go on under the checkpoint's settings, once it is clear that this command and this code mean the same run."""
+        saved, now = self.state["settings"], self.settings
+        defaults = plain_values({f.name: f.default for f in fields(self._args)})  # of flags newer than the run
+        then = defaults | saved
+        if not self._args.global_batch_size:  # the saved one wins over one that follows from the number of processes
+            now["global_batch_size"] = saved["global_batch_size"]
+        names = [name for name in now if name != "data" and then[name] != now[name]]
+        differences = [f"{name} = {then[name]}, and this command has {now[name]}" for name in names]
+        if saved["data"] != now["data"]:
+            differences.append(f"data = {saved['data']}, and this command has other training data")
+        began = self.state.get("start", {})
+        if began.get("fingerprint") != self._start.get("fingerprint"):
+            sources = " and ".join(began.get("sources", [])) or "see its command"
+            differences.append(f"other starting weights ({sources})")
+        if differences:
+            shown = "; and ".join(differences[:1] if saved["script"] != now["script"] else differences)
+            command = self.state.get("command") or notes_of(self.folder).get("command")
+            remedy = f"repeat its command: {command}" if command else "repeat the command that started it"
+            raise UserError(f"{self.folder} holds a run with {shown}. Choose another --output_dir, or {remedy}")
+        if self.state.get("probes"):
+            configs_in(self.state, self.folder)
+        self.settings, self._start = now | saved, began or self._start
+
+    def require_same_weights(self, model: nn.Module) -> None:
+        if differing := self.state["model"].keys() ^ model.state_dict().keys():
+            raise UserError(
+                f"of the run in {self.folder} and this code, only one has the weight {min(differing)}; "
+                "go on with the code that started it, or choose another --output_dir"
+            )
+
+    @users_files()
+    def begin(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        last: int,
+        contents: dict[str, Any],  # from checkpoint_contents
+        columns: Sequence[str] = ("loss", "lr", "grad_norm"),  # up to six metrics for the screen
+        chance: float = 10.0,  # about the loss of a model that knows nothing
+        rehearse: Callable[[nn.Module], Tensor] | None = None,  # runs the model as training does, on any batch
+    ) -> None:
+        """Start the log and the clock, once any checkpoint is loaded. Lines that will be written again are dropped."""
+        self._model, self._optimizer, self._last, self._rehearse = model, optimizer, last, rehearse
+        device = {"device": self._job.device.type, "dtype": str(self._job.dtype).removeprefix("torch.")}
+        first = {"command": shlex.join(sys.argv), "given": list(self._args.given)}
+        first = {name: self.state.get(name, x) for name, x in first.items()}  # as the run began
+        self._contents: dict[str, Any] = contents | device | first | {"start": self._start}
+        self._columns, self._lines = [*columns[:6], "tokens_per_s"], 0
+        self._step, self._tokens = self.saved_step, self.state.get("tokens", 0)
+        self._began = time.monotonic() - self.state.get("elapsed", 0.0)
+        self._first = self._latest = (self._step, self._tokens, time.monotonic())  # now, and at the last line
+        self._health = self.state.get("health", {})
+        self._sums: Any = 0
+        self._flops: Any = 0
+        lines = [x for x in read_log(self.folder) if x["step"] + (x["split"] == "valid") <= self.saved_step]
+        first_losses = [line.get("loss") or 0 for line in lines if (line["step"], line["split"]) == (1, "train")]
+        self._chance, self._recent = self._job.gather(max([chance, *first_losses]))[0], list[float]()
+        self._bar = tqdm(total=last, initial=self._step, unit="step", disable=True if self._job.rank else None)
+        if self.state:
+            say(f"resuming from step {self.saved_step}")
+        self.state = {}
+        if self._job.rank > 0:
+            return
+        self._write_notes()
+        (self.folder / "FINISHED").unlink(missing_ok=True)
+        for file in list_checkpoints(self.folder):
+            if _step_of(file) > self.saved_step:
+                say(f"warning: {file} is damaged, and set aside as {file.rename(f'{file}.{time.time_ns()}.damaged')}")
+        for partial in self.folder.glob(".*.partial"):
+            partial.unlink()
+        write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+        if self._args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(self.folder / "tensorboard", purge_step=self.saved_step + 1)
+        for part, fault in self._checks()["export_faults"].items():
+            say(f"warning: this run will train, but not export: {_FAULT.format(part=part, fault=fault)}")
+
+    def _write_notes(self) -> None:
+        commit = None
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            output = subprocess.check_output(command, cwd=Path(__file__).parent, stderr=subprocess.DEVNULL, text=True)
+            commit = output.strip()
+        notes = {
+            "command": shlex.join(sys.argv),
+            "job": self._job.describe(),
+            "versions": {"python": sys.version.split()[0]}
+            | {x.__name__: x.__version__ for x in (torch, np, tokenizers)},
+            "git_commit": commit,
+            "start": self._start,
+            "settings": vars(self._args) | {"global_batch_size": self.settings["global_batch_size"]},
+        }
+        write_json(self.folder / "settings.json", plain_values(notes))
+
+    def _checks(self) -> dict[str, dict[str, Any]]:
+        """For each network, its probe and any fault. No other script can see an edit to the trainer."""
+        checks: dict[str, dict[str, Any]] = {"probes": {}, "export_faults": {}}
+        for part, values in self._contents["configs"].items():
+            if "model_type" not in values:  # which marks a script's own network
+                config = _config_from(values, part)
+                checks["probes"][part] = probe(config, _weights_of(part, self._model.state_dict()))
+                if fault := _export_fault(self._model, part, config, self._job, self._rehearse):
+                    checks["export_faults"][part] = fault
+        return checks
+
     def steps(
         self,
-        job: Job[Any],
+        job: Job,
         model: nn.Module,
         optimizer: Optimizer,
         last: int,
         contents: dict[str, Any],
         columns: Sequence[str] = ("loss", "lr", "grad_norm"),
         carried: Callable[[], dict[str, Any]] = dict,
+        chance: float = 10.0,
+        held_out: Callable[[], dict[str, float]] = dict,
     ) -> Iterator[int]:
         """The steps that are left, counted from 0, each with its dropout seeded. Between them it saves, and may stop.
 
-        `contents` come from checkpoint_contents, and `columns` name up to six metrics for the screen. Every rank calls
-        `carried` at a save, for any further state of the loop; read that back from `run.state` before the loop.
+        Every rank calls `carried` at a save, for any further state of the loop. Read that back from `run.state` first.
         """
-        self._carried = carried
-        self._job, self._model, self._optimizer, self._last = job, model, optimizer, last
-        dtype = str(job.dtype).removeprefix("torch.")
-        self._contents: dict[str, Any] = contents | {"device": job.device.type, "dtype": dtype}
-        self._columns, self._lines = [*columns[:6], "tokens_per_s"], 0
-        self._began = time.monotonic() - self.state.get("elapsed", 0.0)
-        self._tokens = self._logged_tokens = self.state.get("tokens", 0)
-        self._sums: Any = 0
-        self._flops: Any = 0
-        self._step = self.resume(model, optimizer)
-        self._write_settings()
-        with job.catching_signals(), Progress(self._step, last) as self._progress:
-            while True:
-                if job.should_stop():
-                    self.stop()
-                if self._step % self._args.save_interval == 0 or self._step == last:
-                    self.checkpoint()
-                if (step := self._step) == last:
-                    return
-                job.seed_dropout(step)
-                yield step
-                if self._step == step:
+        if self.state:
+            self.require_same_weights(model)
+            model.load_state_dict(self.state["model"])
+            optimizer.load_state_dict(self.state)
+        self.begin(model, optimizer, last, contents, columns, chance)
+        with job.catching_signals():
+            for step in range(self.saved_step, last + 1):
+                if self._step != step:
                     raise RuntimeError("each step of the loop must end with run.record(...)")
+                stop = job.should_stop()
+                if step > self.saved_step and (stop or step % self._args.save_interval == 0 or step == last):
+                    self.save({"model": model.state_dict()} | optimizer.state_dict() | carried(), held_out())
+                if stop:
+                    self.stop()
+                if step < last:
+                    job.seed_dropout(step)
+                    yield step
 
     def record(
         self, metrics: dict[str, Tensor], lr: float, norm: Tensor, tokens: Tensor | int, flops: Tensor | float = 0
@@ -2944,111 +3168,70 @@ class Run:
 
         Only then does it wait for the device.
         """
-        self._sums = self._sums + torch.stack(list(metrics.values())).double().where(norm.isfinite(), 0)
+        pairs = torch.stack(list(metrics.values())).double()
+        self._sums = self._sums + pairs.where(norm.isfinite(), 0)  # a skipped step counts for nothing
         self._tokens = self._tokens + tokens
         self._flops = self._flops + flops
-        self._step = self._progress.advance()
+        self._step += 1
+        self._bar.update()
         if self._step % self._args.log_interval and self._step not in (1, self._last):
             return None
         wait_for_ranks()  # which times out, where a replay that waits for a lost rank would not
-        self._optimizer.check(self._step, self._last)
         line = self._job.means(dict(zip(metrics, self._sums, strict=True))) | {"lr": lr, "grad_norm": float(norm)}
-        _, seconds, left = self._progress.lap()
-        seen = int(self._tokens)
-        line["tokens_per_s"] = (seen - self._logged_tokens) / seconds
-        line |= self._job.speed(float(self._flops), seconds) if self._flops else {}
-        line |= {"tokens": seen, "elapsed": round(time.monotonic() - self._began, 3)}
-        self.log(self._step, "train", line, left)
-        self._sums, self._flops, self._logged_tokens = 0, 0, seen
+        (step, seen, then), now = self._latest, time.monotonic()
+        self._latest = (self._step, int(self._tokens), now)
+        line["tokens_per_s"] = (int(self._tokens) - seen) / (now - then)
+        line |= self._job.speed(float(self._flops), now - then) if self._flops else {}
+        line |= {"tokens": int(self._tokens), "elapsed": round(now - self._began, 3)}
+        self._sums, self._flops = 0, 0
+        left = (now - self._first[2]) / (self._step - self._first[0]) * (self._last - self._step)
+        self._check_gradients()
+        self.log(self._step, "train", line, f"  left {tqdm.format_interval(left)}")
+
+        # One batch's loss may be anything, so the run is judged by the mean of its last 20 steps.
+        loss = line.get("loss", math.nan)
+        self._chance = max(self._chance, loss) if self._step == 1 else self._chance
+        if not math.isnan(loss):  # as it is where every step was skipped
+            self._recent = (self._recent + [loss] * min(20, self._step - step))[-20:]
+        if len(self._recent) == 20 or (self._recent and self._step == self._last):
+            self._check_loss(sum(self._recent) / len(self._recent))
+        if (
+            self._step == self._last
+            and "loss" in metrics
+            and not math.isfinite(own := self._job.means(metrics)["loss"])
+        ):
+            self._check_loss(own)
         return line
 
-    def stop(self) -> NoReturn:
-        """Save and end the script. All ranks must call it, as they do when job.should_stop() says so."""
-        self.checkpoint()
-        say(f"stopped at step {self._step} of {self._last}; run the same command to go on")
-        raise Stopped
+    def _check_loss(self, loss: float) -> None:
+        if not loss <= 3 * self._chance:
+            raise UserError(
+                f"the run has diverged: at step {self._step} its loss is {loss:.4g}, where an untrained model has "
+                f"about {self._chance:.3g}. Start a new run with a lower --lr, or a longer warm-up"
+            )
 
-    def _info(self) -> dict[str, Any]:
-        return {"settings": self.settings} | self._contents["info"] | {"steps": self._step, "tokens": int(self._tokens)}
+    def _check_gradients(self) -> None:
+        """Stop a run whose gradients stay non-finite. This waits for the device."""
+        step = self._step
+        if (bad := int(self._optimizer.bad_steps)) >= min(20, self._last):
+            raise UserError(
+                f"the gradient was not finite on any step from step {step - bad + 1} to {step}. Those "
+                "steps changed nothing; try --dtype float32, or a new run with a lower --lr"
+            )
+        if skipped := int(self._optimizer.skipped):
+            say(f"warning: skipped {skipped} of the steps up to {step}, whose gradient was not finite")
+            self._optimizer.skipped.zero_()
 
-    def checkpoint(self) -> None:
-        """Save this step now, unless it is saved. All ranks must call it."""
-        if self._step == self.saved_step:
-            return
-        self._optimizer.check(self._step, self._last)
-        contents: dict[str, Any] = self._contents | {"info": self._info(), "tokens": int(self._tokens)}
-        contents |= self._carried() | {"elapsed": time.monotonic() - self._began}
-        if self._writer and any(isinstance(module, Encoder) for module in self._model.modules()):
-            weights = self._model.state_dict()
-            contents["probes"] = {
-                part: _probe(_config_from(values, part), _weights_of(part, weights))
-                for part, values in contents["configs"].items()
-            }
-        self.save(self._step, self._model, self._optimizer, **contents)
-
-    def export(self, name: str = "model", **info: Any) -> None:
-        """Write a model of one network, as it now stands, to a folder in the run's. `info` goes into its card."""
-        if self._writer:
-            self._export(name, info)
-        wait_for_ranks()  # they may read it next
-
-    def _export(self, name: str, info: dict[str, Any]) -> None:
-        [values] = self._contents["configs"].values()
-        config, tokenizer = _config_from(values, self.folder), parse_tokenizer(self._contents["tokenizer"], self.folder)
-        saved = SavedModel(config, self._model.state_dict(), tokenizer, self._info() | info)
-        save_model(self.folder / name, saved)
-
-    def _write_settings(self) -> None:
-        if not self._writer:
-            return
-        commit = None
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            commit = subprocess.check_output(
-                command, cwd=Path(__file__).parent, stderr=subprocess.DEVNULL, text=True
-            ).strip()
-        settings = vars(self._args) | {"global_batch_size": self.settings.get("global_batch_size")}
-        versions = {"python": sys.version.split()[0]} | {x.__name__: x.__version__ for x in (torch, np, tokenizers)}
-        facts = {
-            "command": shlex.join(sys.argv),
-            "job": self._job.describe(),
-            "versions": versions,
-            "git_commit": commit,
-        }
-        write_json(self.folder / "settings.json", plain_values(facts | {"settings": settings}))
-
-    @users_files()
-    def resume(self, model: nn.Module, optimizer: Optimizer) -> int:
-        """Restore the checkpoint, if any, forget the log lines that will be written again, and return the step."""
-        if state := self.state:
-            if differing := state["model"].keys() ^ model.state_dict().keys():
-                raise UserError(
-                    f"of the run in {self.folder} and this code, only one has the weight {min(differing)}; "
-                    "go on with the code that started it, or choose another --output_dir"
-                )
-            model.load_state_dict(state["model"])
-            optimizer.load_state_dict(state)
-            self.state = {}
-            say(f"resuming from step {self.saved_step}")
-        if self._writer:
-            (self.folder / "FINISHED").unlink(missing_ok=True)
-            for file in list_checkpoints(self.folder):
-                if _step_of(file) > self.saved_step:
-                    say(f"set aside as {file.rename(f'{file}.{time.time_ns()}.damaged')}")
-            for partial in self.folder.glob(".*.partial"):
-                partial.unlink()
-            kept = [x for x in _read_log(self.folder) if x["step"] + (x["split"] == "valid") <= self.saved_step]
-            write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
-            if self._args.tensorboard:
-                from torch.utils.tensorboard import SummaryWriter
-
-                self._board = SummaryWriter(self.folder / "tensorboard", purge_step=self.saved_step + 1)
-        return self.saved_step
+    def _require_own_folder(self) -> None:
+        lock = self.folder / ".lock"
+        if not lock.exists() or not os.path.samestat(lock.stat(), os.fstat(self._lock.fileno())):
+            raise UserError(f"{self.folder} was deleted or replaced while this job ran, so it stops; run it again")
 
     @users_files()
     def log(self, step: int, split: str, metrics: dict[str, float], remark: str = "") -> None:
-        if not self._writer:
+        if self._job.rank > 0:
             return
+        self._require_own_folder()
         record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with open(self.folder / "metrics.jsonl", "a") as file:
             file.write(json.dumps({"step": step, "split": split, **record}) + "\n")
@@ -3056,13 +3239,12 @@ class Run:
             os.fsync(file.fileno())
         if self._args.tensorboard:
             for name, value in metrics.items():
-                self._board.add_scalar(f"{split}/{name}", value, step)
+                self._board.add_scalar(printable(f"{split}/{name}"), value, step)
             self._board.flush()
         if not metrics.keys() & self._columns:
             pairs = "  ".join(f"{name}={x:.5g}" for name, x in metrics.items())
-            return say(
-                textwrap.fill(f"step {step} {split}  {pairs}{remark}", 100, subsequent_indent="  ").replace("=", " ")
-            )
+            lines = textwrap.fill(f"step {step} {split}  {pairs}{remark}", 100, subsequent_indent="  ")
+            return say(lines.replace("=", " "))  # no line breaks between a name and its value
         if self._lines % 25 == 0:
             say("    step split" + "".join(f"{_HEADINGS.get(name, name)[:9]:>10}" for name in self._columns))
         cells = "".join(f"{_cell(metrics[name]) if name in metrics else '':>10}" for name in self._columns)
@@ -3070,183 +3252,88 @@ class Run:
         self._lines += 1
 
     @users_files()
-    def save(self, step: int, model: nn.Module, optimizer: Optimizer, **contents: Any) -> None:
-        """Write a checkpoint, and only then prune. `contents` are its configs, tokenizer and info."""
-        if not torch.stack([p.isfinite().all() for p in model.parameters()]).all():
-            raise UserError(f"the weights are not finite at step {step}, so they are not saved; lower --lr")
-        if self._writer:
-            state = {"format_version": FORMAT_VERSION, "step": step, "settings": self.settings, **contents}
-            with atomic_write(self.folder / f"checkpoint-{step:07d}.pt") as file:
-                torch.save(state | {"model": dict(model.state_dict())} | optimizer.state_dict(), file)
+    def save(self, state: dict[str, Any], held_out: dict[str, float] | None = None) -> None:
+        """Write a checkpoint of this step, and only then prune. All ranks must call it.
+
+        `state` has the state dicts. `held_out` has a quick `loss` on fixed rows, and a discriminator's `auc`.
+        """
+        self._check_gradients()
+        if not torch.stack([p.isfinite().all() for p in self._model.parameters()]).all():
+            raise UserError(f"the weights are not finite at step {self._step}, so they are not saved; lower --lr")
+        if held_out:
+            self._check_loss(held_out["loss"])
+            self._health = _health(self._health, self._step, **held_out)
+        if self._job.rank == 0:
+            self._require_own_folder()
+            state |= self._contents | self._checks() | {"model": dict(state["model"]), "info": self._info()}
+            state |= {"format_version": FORMAT_VERSION, "step": self._step, "settings": self.settings}
+            state |= {"health": self._health, "tokens": int(self._tokens), "elapsed": time.monotonic() - self._began}
+            with atomic_write(self.folder / f"checkpoint-{self._step:07d}.pt") as file:
+                torch.save(state, file)
             for old in list_checkpoints(self.folder)[: -self._args.max_saved_ckpt]:
-                old.unlink()
+                if _step_of(old) != self._health.get("healthy_step"):
+                    old.unlink()
         wait_for_ranks()  # a rank that left early could get the writer killed
-        self.saved_step = step
+        self.saved_step = self._step
 
-    def finish(self, scores: dict[str, float] | None = None) -> None:
-        """Mark the run as done. Any `scores` go into the log and the exported model's card."""
-        if scores and self._writer:
-            self.log(self.saved_step, "valid", scores)
-            self._export("model", {"scores": scores})
-        if self._writer:
-            write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
+    def stop(self) -> NoReturn:
+        """End the script, once this step is saved."""
+        self._bar.close()
+        say(f"stopped at step {self._step} of {self._last}; run the same command to go on")
+        raise Stopped
+
+    def _info(self) -> dict[str, Any]:
+        return self._contents["info"] | {"settings": self.settings, "steps": self._step, "tokens": int(self._tokens)}
+
+    def export(self, name: str = "model", weights: dict[str, Tensor] | None = None, **info: Any) -> None:
+        """Write a model of one network to a folder in the run's: as it now stands, or with these `weights`."""
+        if self._job.rank == 0:
+            self._require_own_folder()
+            [(part, values)] = self._contents["configs"].items()
+            if fault := self._checks()["export_faults"].get(part):
+                raise UserError(f"{self.folder} is saved, but not exported: {_FAULT.format(part=part, fault=fault)}")
+            tokenizer = parse_tokenizer(self._contents["tokenizer"], self.folder)
+            weights = weights or _weights_of(part, self._model.state_dict())
+            saved = SavedModel(_config_from(values, part), weights, tokenizer, self._info() | info)
+            save_model(self.folder / name, saved)
+        wait_for_ranks()  # they may read it next
+
+    def finish(self, keep_checkpoints: bool = True) -> None:
+        """Mark the run as done. Call it last, when all else is written."""
+        self._bar.close()
+        if self._job.rank > 0:
+            return
+        self._require_own_folder()
+        if not keep_checkpoints:
+            with atomic_write(self.folder / _STUB) as file:
+                torch.save(newest_state(self.folder) | dict.fromkeys(["model", "optimizer", "probes"], {}), file)
+        write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
+        for checkpoint in [] if keep_checkpoints else list_checkpoints(self.folder):
+            checkpoint.unlink()
 
 
-def fit(
-    model: Any,
-    rows: Sequence[_AnyRow],
-    loss_of: Callable[[nn.Module, list[_AnyRow]], tuple[Tensor, Tensor | None]],
-    contents: dict[str, Any],
-    job: Job[Any],
-    run: Run,
-    as_in_paper: bool = True,
-) -> None:
-    """Fine-tune a model that has an `encoder`. `loss_of` gives some rows' losses, and where those count in the log.
+def require_free(folder: Path, shadows: bool = True) -> None:
+    """New work takes no folder in which it would replace or shadow anything. A run that never saved may be replaced."""
+    if shadows and (folder / "config.json").exists():
+        raise UserError(f"{folder} is a model folder, which a run in it would shadow; choose another --output_dir")
+    ours = ("settings.json", "metrics.jsonl") if notes_of(folder) else ()
+    for path in sorted(folder.glob("*")):
+        if OUTPUTS.fullmatch(path.name) and path.name not in ours:
+            what = "holds a model from another run" if (path / "config.json").exists() else "is from other work"
+            raise UserError(f"{path} {what}; move it away, or choose another --output_dir")
 
-    The paper's code clips the batch's summed loss, and its Adam has no bias correction. Otherwise it is transformers'.
+
+def _health(before: dict[str, Any], step: int, loss: float, auc: float = 0.5) -> dict[str, Any]:
+    """Which checkpoint was the last as good as any, and whether this one is far worse. `before` is the last verdict.
+
+    An AUC also falls while the generator is learning fast, and that is healthy.
     """
-    args, size, config = job.args, run.settings["global_batch_size"], model.encoder.config
-    last = args.num_train_steps or math.ceil(math.ceil(len(rows) / size) * args.epochs)
-    scaled = job.dtype == torch.float16
-    optimizer = layerwise_optimizer(model, args, args.layerwise_decay, scaled, bias_correction=not as_in_paper)
-    say(f"{last:,} steps of {size} out of {len(rows):,} rows at rate {args.lr}; {job.describe()}")
-    job._pack(model.encoder)
-    micro = job.micro_batch(size, config, 1 if model.encoder.packed else args.max_seq_length)  # tokens limit those
-    if args.compile:
-        job.compile(model, dynamic=True)
-    network = job.parallel(model, lambda ddp: loss_of(ddp, [rows[0]])[0].sum())
-    batches = shuffled_batches(rows, size, args.seed, run.saved_step)
-    with memory_advice("--batch_size", micro):
-        for step in run.steps(job, model, optimizer, last, contents):
-            batch, total = next(batches), torch.zeros(2, device=job.device)
-            groups, factor = job.share(batch, micro, 4096 if model.encoder.packed else 512)
-            for group in job.passes(network, groups):
-                with job.autocast():
-                    losses, counted = loss_of(network, group)
-                (losses.sum() * factor * optimizer.loss_scale / (1 if as_in_paper else size)).backward()
-                total += mean_over(losses, counted) * factor
-            lr = learning_rate(step, args.lr, int(args.warmup_ratio * last), last)
-            norm, lengths = optimizer.step(lr), [row.length for row in batch]
-            run.record({"loss": total}, lr, norm, sum(lengths), sum(map(config.flops, lengths)))
-    model.encoder.packed = False
-
-
-def each_seed(args: _AnyFinetuning) -> list[_AnyFinetuning]:
-    """The settings of each run that --seeds asks for, or else these."""
-    if not args.seeds:
-        return [args]
-    if list_checkpoints(args.output_dir):
-        raise UserError(f"{args.output_dir} holds a single run; give --seeds another --output_dir")
-    if dist.get_rank() == 0:  # or an earlier command's medians would pass for this one's
-        (args.output_dir / "results.json").unlink(missing_ok=True)
-    seeds = range(args.seed, args.seed + args.seeds)
-    return [replace(args, seed=seed, output_dir=args.output_dir / f"seed-{seed}") for seed in seeds]
-
-
-def conclude(run: Run | None, scores: dict[str, float], args: TrainingSettings) -> dict[str, float]:
-    """Finish a run that has just trained, and show and write any scores."""
-    if run and not run.finished:
-        run.finish(scores)
-    if scores:
-        say(json.dumps(scores))
-        write_result(args.output_dir / "results.json", scores)
-    return scores
-
-
-def report_medians(args: FinetuningSettings, runs: list[dict[str, float]]) -> None:
-    """Under --seeds, the scores as the paper reports them."""
-    if args.seeds and all(runs):
-        medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-        say(f"medians of {len(runs)} runs:\n{json.dumps(medians)}")
-        write_result(args.output_dir / "results.json", medians | {"runs": runs})
-
-
-@users_files()
-def write_result(path: Path, value: object) -> None:
-    """JSON that every rank knows and one writes."""
-    if dist.get_rank() == 0:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, value)
+    best = min(loss, before.get("best_loss", loss))
+    blind = before.get("healthy_auc", 0.5) > 0.8 and auc < 0.55 and loss > before["healthy_loss"] - 0.3
+    if loss <= best + 0.1 and not blind:
+        before = {"healthy_step": step, "healthy_loss": loss, "healthy_auc": auc}
+    return before | {"best_loss": best, "collapsed": blind or loss > best + 0.5}
 
 
 def _cell(x: float) -> str:
     return f"{x:.4f}" if 0.01 <= abs(x) < 1000 else f"{x:.0f}" if 1000 <= abs(x) < 1e9 else f"{x:.2e}"
-
-
-# ---- Errors ----------------------------------------------------------------------------------------------------------
-
-
-@contextlib.contextmanager
-def memory_advice(flag: str, rows: int) -> Iterator[None]:
-    """Turn running out of memory into a message that names the value to try."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            remedy = f"{flag} {rows // 2}" if rows > 1 else "shorter rows or a smaller model"
-            raise UserError(
-                f"out of memory with {rows} rows a pass; try {remedy}. A run that has a checkpoint, or "
-                "was given --global_batch_size, keeps its global batch"
-            ) from None
-        raise
-
-
-@contextlib.contextmanager
-def clean_exit() -> Iterator[None]:
-    """Decorates a script's main: what the user can mend ends in one message, and only a bug in a traceback."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")  # any text prints in any locale
-    try:
-        if not tokenizers.__version__.startswith("0."):  # 1.0 has no trainers, and encodes through another class
-            raise UserError(f"tokenizers {tokenizers.__version__} is not supported; run: pip install 'tokenizers<1'")
-        yield
-    except Stopped as stop:
-        traceback.clear_frames(stop.__traceback__)  # they hold the DDP module
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (UserError, OSError, RuntimeError, MemoryError) as error:
-        message = str(error)
-        lost_rank = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in message.lower())
-        if lost_rank:
-            message = (
-                f"another rank failed, or was silent past --timeout ({message}). Run the command again to resume; "
-                "if the ranks never connected, check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME with NCCL_DEBUG=INFO"
-            )
-        elif isinstance(error, OSError) and _CHECK_THE_PATH in getattr(error, "__notes__", []):
-            message = f"{error.filename or 'a file'}: {error.strerror or error}; {_CHECK_THE_PATH}"
-        elif isinstance(error, torch.OutOfMemoryError):
-            message = f"the model does not fit the GPU; free the GPU, or choose a smaller model ({message})"
-        elif isinstance(error, MemoryError) or "can't allocate memory" in message:
-            message = "out of memory; use a smaller model, shorter rows or smaller files"
-        elif type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            message = f"torch.compile failed; pass --no_compile to run without it ({message})"
-        elif not isinstance(error, UserError):
-            raise
-        if lost_rank or os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(3)  # let the first rank or the cause speak: torchrun then ends this process before it repeats
-        sys.exit(_printable(f"error: {message}"))
-    if dist.is_initialized():
-        gc.collect()  # DDP must go first: as the group's last owner, it could wait for gloo's threads with the GIL held
-        dist.destroy_process_group()
-
-
-# ---- For programs that keep their settings in a namespace ------------------------------------------------------------
-
-
-def as_namespace(settings: Any) -> argparse.Namespace:
-    """A copy that can be changed. Whatever takes settings as `args` takes this too."""
-    return argparse.Namespace(**{name: list(x) if isinstance(x, tuple) else x for name, x in vars(settings).items()})
-
-
-def add_training_flags(parser: Parser, weight_decay: float, save_interval: int) -> None:
-    defaults = {f.name: f.default for f in fields(TrainingSettings) if f.name != "output_dir"}
-    _add_flags(parser, TrainingSettings, [name for name in defaults if name != "kernels"])
-    parser.set_defaults(**defaults | {"wd": weight_decay, "save_interval": save_interval})
-
-
-def read_training_flags(parser: Parser, argv: list[str] | None) -> argparse.Namespace:
-    args: Any = parser.read(argv)
-    args.adam_betas = list(_flat(args.adam_betas))
-    TrainingSettings.__post_init__(args)
-    return args

@@ -9,7 +9,6 @@ Text files hold a sentence or paragraph a line, and a blank line between documen
 WikiExtractor's files are read too, also in gzip, bzip2, xz, Zstandard or tar. All of it streams; no token is dropped.
 """
 
-import argparse
 import bz2
 import codecs
 import csv
@@ -29,13 +28,13 @@ import re
 import shutil
 import string
 import tarfile
-import tempfile
 import textwrap
 import unicodedata
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
@@ -45,45 +44,17 @@ import tokenizers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tqdm import tqdm
 
-from model import (
-    FORMAT_VERSION,
-    MAX_LENGTH,
-    MAX_VOCAB,
-    SHARE,
-    SHARE_BELOW_ONE,
-    UNSPACED,
-    WHOLE,
-    SpecialIds,
-    UserError,
-    as_namespace,
-    check_format,
-    check_json_size,
-    clean_exit,
-    fingerprint,
-    flag,
-    load_tokenizer,
-    lock_folder,
-    number,
-    parse_tokenizer,
-    read_flags,
-    read_json,
-    recipe_of,
-    say,
-    special_ids,
-    special_tokens,
-    users_files,
-    vocab_size,
-    write_json,
-    write_text,
-)
+import model as m
+from model import UserError, flag, say
 
 _MAX_RECORD = 100_000_000  # characters in one JSON record
+_MAX_CELL = 2**24  # characters in one cell of a table
 _MAX_TAR_HEADER = 2**20
 _MAX_NESTING = 8  # archives and compressed files inside one another
 _PIECE = 2**14  # longer lines are cut at a space, since the tokenizer needs about 120 bytes per character
 _CHUNK = 2**19  # characters handed to the tokenizer's threads at a time
 _SAMPLE = 2**25  # most characters that a vocabulary is trained on
-_DOCUMENT_TOKENS = 2**18  # a longer document counts as several, so that holding one out stays a small share
+_DOCUMENT = 2**20  # characters; a longer document counts as several, so that holding one out stays a small share
 _SHARD_TOKENS = 2**26
 
 
@@ -91,34 +62,25 @@ _SHARD_TOKENS = 2**26
 class Settings:
     """Each field is a flag. Those that aren't marked free decide the shards, and are kept in their manifest."""
 
-    input: tuple[str, ...] = flag(
-        (), "files, folders or globs, also joined by commas; - for a pipe", free=True, metavar="PATH", group="the text"
-    )
-    valid_input: tuple[str, ...] | None = flag(
-        None, "held-out text, in place of --valid_fraction", free=True, metavar="PATH"
-    )
-    valid_fraction: float = flag(0.005, "share of documents to hold out", SHARE_BELOW_ONE)
+    input: tuple[str, ...] = flag((), "files, folders or globs; - for a pipe", free=True, group="the text")
+    valid_input: tuple[str, ...] = flag((), "held-out text, in place of --valid_fraction", free=True, metavar="PATH")
+    valid_fraction: float = flag(0.005, "share of documents to hold out", m.SHARE_BELOW_ONE)
     text_field: str | None = flag(None, "the field or column that holds a record's text (default: text)")
-    encoding: str | None = flag(None, "for files that are neither UTF-8 nor marked by a byte-order mark")
+    encoding: str | None = flag(None, "of every input, so prepare mixed corpora apart (default: UTF-8, -16 or -32)")
 
-    tokenizer: str | None = flag(
-        None, "a tokenizer.json, vocab.txt, model folder or hub name", free=True, group="the vocabulary"
-    )
-    vocab_size: int | None = flag(
-        None, "train WordPiece to this size (default: 30522)", number(int, f"[16, {MAX_VOCAB}]")
-    )
+    tokenizer: str | None = flag(None, "a tokenizer.json, vocab.txt, folder or hub name", free=True, group="the tokens")
+    vocab_size: int | None = flag(None, "train WordPiece to this size (default: 30522)", m.number(int, "[16, 4194304]"))
+    allow_unknown: bool = flag(False, "go on though the vocabulary lacks over a tenth of the text", free=True)
     no_lower_case: bool = flag(False, "keep case, in a trained vocabulary or with a vocab.txt")
     vocab: Literal["words", "bytes"] | None = flag(None, "for --stream: all words as they are, by frequency, or bytes")
 
     output: Path = flag(None, "the folder for the shards", free=True, metavar="DIR", group="the shards")
     stream: bool = flag(False, "no rows: one run of tokens, with a token at each line's end, for a language model")
-    max_seq_length: int = flag(128, "tokens per row", number(int, f"[5, {MAX_LENGTH}]"), also="--max_seq_len")
-    short_seq_prob: float = flag(0.05, "share of rows that aim at a random shorter length", SHARE)
+    max_seq_length: int = flag(128, "tokens per row", m.number(int, "[5, 1048576]"), also="--max_seq_len")
+    short_seq_prob: float = flag(0.05, "share of rows that aim at a random shorter length", m.SHARE)
     whole_words: bool = flag(False, "also store where words start, which --whole_word_mask needs")
-    seed: int = flag(0, "decides the held-out documents and the rows' cuts", WHOLE)
-    num_process: int | None = flag(
-        None, "cores to use (default: all)", number(int, "[1, 1024]"), free=True, metavar="COUNT"
-    )
+    seed: int = flag(0, "decides the held-out documents and the rows' cuts", m.WHOLE)
+    num_process: int | None = flag(None, "cores to use (default: all)", m.number(int, "[1, 1024]"), free=True)
     overwrite: bool = flag(False, "replace other shards in the output folder", free=True)
     verify: Path | None = flag(None, "only check these shards against their manifest", free=True, metavar="DIR")
 
@@ -127,9 +89,8 @@ class Settings:
             raise UserError("give --input and --output, or --verify alone (--help lists the flags)")
         if self.vocab and (not self.stream or self.tokenizer or (self.vocab == "bytes" and self.vocab_size)):
             raise UserError(f"--vocab {self.vocab} makes a stream's vocabulary; give --stream, and no other vocabulary")
-        idle = ["whole_words", "max_seq_length", "short_seq_prob"] * self.stream + ["encoding"] * (
-            self.vocab == "bytes"
-        )
+        idle = ["whole_words", "max_seq_length", "short_seq_prob"] if self.stream else []
+        idle += ["encoding"] if self.vocab == "bytes" else []
         if given := [name for name in idle if getattr(self, name) != getattr(Settings, name)]:
             raise UserError(f"a stream of {self.vocab or 'tokens'} has no use for --{given[0]}; drop that")
         if "-" in self.input and not self.tokenizer and self.vocab != "bytes":
@@ -139,16 +100,7 @@ class Settings:
         try:
             "".encode(self.encoding or "utf-8").decode(self.encoding or "utf-8")
         except LookupError:
-            raise UserError(
-                f"--encoding {self.encoding} is unknown; use a Python codec's name, such as cp1252"
-            ) from None
-
-
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    """For programs that change their settings as they go."""
-    given = read_flags(Settings, __doc__, argv)
-    given.setdefault("text_field", "text")
-    return as_namespace(Settings(**given))
+            raise UserError(f"--encoding {self.encoding} is unknown; give a codec's name, such as cp1252") from None
 
 
 # ---- Files to lines --------------------------------------------------------------------------------------------------
@@ -167,12 +119,12 @@ _FORMS = {
     "PDF": (rb"%PDF-\d\.\d[\r\n]", ".pdf"),
 }
 _DECOMPRESS: dict[str, Callable[..., Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _JSON = (".json", ".jsonl", ".ndjson")
-_JSON_START = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*"[^"]*"\s*:)')
+JSON_START = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*"[^"]*"\s*:)')
+_HEADER = re.compile(r'(?i)"?[a-z_][\w.]*"?([,;\t]"?[a-z_][\w.]*"?)+\s*')  # names with no spaces between them
+_OPENWEBTEXT = re.compile(r"\d+-[0-9a-f]{32}\.txt$")  # such a file has blank lines between its paragraphs
+_SPLIT = re.compile(r"(?i)(?<![a-z])(train|valid(ation)?|dev|test)(?![a-z])")
 _ENTITY = re.compile("&(amp|lt|gt|quot);")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _UNDECODABLE = "\udcff"  # stands in for bad bytes, so that the error can name their line
 codecs.register_error("nanoelectra", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
 
@@ -181,23 +133,33 @@ class _Unended(str):
     """Text after which a stream adds no end of line: a piece of a long line, raw bytes, or a file's empty end."""
 
 
-@users_files()
-def find_files(paths: Sequence[str], output: Path) -> list[Path]:
-    """Expand folders, globs and comma lists, in an order that no locale changes. A name that exists is literal."""
-    files: dict[Path, Path] = {}
+@m.users_files()
+def find_files(paths: Sequence[str], output: Path) -> dict[Path, str]:
+    """Expand folders, globs and comma lists, in an order that no locale changes. Gives each file's split."""
+    files: dict[Path, tuple[Path, str]] = {}
     for name in (part for path in paths for part in ([path] if os.path.exists(path) else path.split(",")) if part):
-        if name == "-":
-            files[_PIPE] = _PIPE
-            continue
-        matches = [name]
-        if not os.path.exists(name):
+        matches = [name]  # a name that exists is literal
+        if name != "-" and not os.path.exists(name):
             matches = sorted(glob.glob(os.path.expanduser(name), recursive=True))
             matches = [match for match in matches if not Path(match).resolve().is_relative_to(output.resolve())]
         if not matches:
             raise UserError(f"{name} does not exist and matches no file; check the path")
-        for file in (file for match in matches for file in _walk(Path(match), output.resolve())):
-            files.setdefault(file.resolve(), file)
-    return list(files.values())
+        for match in map(Path, matches):
+            for file, split in _splits(match, [_PIPE] if match == _PIPE else list(_walk(match, output.resolve()))):
+                files.setdefault(file.resolve(), (file, split))
+    return dict(files.values())
+
+
+def _splits(folder: Path, files: list[Path]) -> list[tuple[Path, str]]:
+    """In a dataset's folder every file but the card is named for its split. Its test files are for no training."""
+    data = [file for file in files if not re.fullmatch(r"(?i)readme.*|licen[sc]e.*|dataset_infos?\.json", file.name)]
+    names = [_SPLIT.search(str(file.relative_to(folder))) for file in data]
+    splits = [name[1].lower() for name in names if name]
+    if len(splits) < len(data) or "train" not in splits:
+        return [(file, "train") for file in files]
+    kept = {file: "train" if x == "train" else "valid" for file, x in zip(data, splits, strict=True) if x != "test"}
+    say(f"{folder} is a dataset's folder: {len(files) - len(kept):,} files of its card and test split are skipped")
+    return list(kept.items())
 
 
 def _walk(path: Path, output: Path) -> Iterator[Path]:
@@ -208,7 +170,7 @@ def _walk(path: Path, output: Path) -> Iterator[Path]:
     elif path.resolve() == output:
         raise UserError(f"{path} is both input and output; give --output a folder of its own")
     elif (path / "state.json").exists() and any(path.glob("*.arrow")):  # from the datasets library's save_to_disk
-        yield from (path / entry["filename"] for entry in read_json(path / "state.json").get("_data_files", []))
+        yield from (path / entry["filename"] for entry in m.read_json(path / "state.json").get("_data_files", []))
     else:
         for child in sorted(path.iterdir()):
             if child.name.startswith("."):
@@ -217,15 +179,13 @@ def _walk(path: Path, output: Path) -> Iterator[Path]:
                 yield from _walk(child, output)
 
 
-def read_lines(
-    files: list[Path], args: Settings, title: str, counts: Counter[str] | None = None
-) -> Iterator[str | None]:
+def read_lines(files: list[Path], args: Settings, title: str, counts: Counter[str]) -> Iterator[str | None]:
     """Every line of text in the files, with None wherever a document ends. What is skipped goes into `counts`."""
-    reader = _Reader(args, Counter() if counts is None else counts)
+    reader = _Reader(args, counts)
     sizes = [0 if file == _PIPE else file.stat().st_size for file in files]
     with tqdm(desc=title, total=sum(sizes), unit="B", unit_scale=True, disable=None) as bar:
         for file, end, size in zip(files, itertools.accumulate(sizes), sizes, strict=True):
-            with users_files(), open(0 if file == _PIPE else file, "rb") as stream:
+            with m.users_files(), open(0 if file == _PIPE else file, "rb") as stream:
                 for count, line in enumerate(reader.unpack(stream, str(file), file.name.lower(), 0)):
                     if count % 256 == 0 and size and not stream.closed:
                         bar.update(end - size + stream.tell() - bar.n)
@@ -238,7 +198,7 @@ class _Reader:
 
     def __init__(self, args: Settings, counts: Counter[str]) -> None:
         self.args, self.counts = args, counts
-        self.field, self.bytes = args.text_field or "text", getattr(args, "vocab", None) == "bytes"
+        self.field, self.bytes = args.text_field or "text", args.vocab == "bytes"
 
     def unpack(self, source: Any, name: str, inner: str, depth: int) -> Iterator[str | None]:
         if depth > _MAX_NESTING:
@@ -248,10 +208,8 @@ class _Reader:
             form = next((form for form, (magic, _) in _FORMS.items() if re.match(magic, stream.peek())), None)
             promised = next((form for form, (_, suffixes) in _FORMS.items() if suffix in suffixes.split()), None)
             if form is None and promised:
-                start = stream.peek()[:40]
-                raise UserError(
-                    f"{name} is not the {promised} file that its name says: it starts {start!r}; fetch it again"
-                )
+                start = repr(stream.peek()[:40])
+                raise UserError(f"{name} is not the {promised} file that its name says: it starts {start}; replace it")
             if form in ("zip", "PDF"):
                 raise UserError(f"{name} is a {form} file; unpack it, or convert it to text or JSON Lines")
             if form is None and self.is_raw(stream, suffix):
@@ -259,18 +217,17 @@ class _Reader:
                 yield from map(_Unended, iter(lambda: raw.readline(_PIECE), ""))
                 yield _Unended()
             elif form is None:
-                with _decoded(stream, name, self.args.encoding) as text:
-                    yield from self.text(text, name, suffix)
+                yield from self.text(numbered_lines(stream, name, self.args.encoding), name, suffix)
             elif form == "tar":
                 yield from self.tar(stream, name, depth + 1)
             elif form in ("Parquet", "Arrow"):
                 yield from self.columns(stream, name, form, on_disk=depth == 0 and stream.seekable())
             else:
-                plain = (
-                    _DECOMPRESS[form](stream) if form in _DECOMPRESS else _pyarrow(name).input_stream(stream, "zstd")
-                )
-                inner = stem + ".tar" * suffix.startswith(".t") if promised else inner
-                yield from self.unpack(plain, name, inner, depth + 1)
+                if promised:
+                    inner = f"{stem}.tar" if suffix.startswith(".t") else stem
+                with m.using_pyarrow(name) if form == "Zstandard" else nullcontext() as arrow:
+                    plain = arrow.input_stream(stream, "zstd") if arrow else _DECOMPRESS[form](stream)
+                    yield from self.unpack(plain, name, inner, depth + 1)
         except (EOFError, OSError, UnicodeError, RecursionError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
             raise UserError(f"{name} is cut short or damaged ({error}); fetch it again, or check --encoding") from None
 
@@ -278,7 +235,7 @@ class _Reader:
         """Bits per byte are of a plain file as it is: nothing is decoded or stripped."""
         if not self.bytes or self.args.text_field or suffix in (*_JSON, ".csv", ".tsv"):
             return False
-        return not _JSON_START.match(stream.peek().decode("utf-8-sig", "ignore"))
+        return not JSON_START.match(stream.peek().decode("utf-8-sig", "ignore"))
 
     def tar(self, stream: IO[bytes], name: str, depth: int) -> Iterator[str | None]:
         with tarfile.open(fileobj=stream, mode="r|", tarinfo=_BoundedHeader) as archive:
@@ -288,9 +245,8 @@ class _Reader:
                 archive.members.clear()  # type: ignore[attr-defined]  # or the archive remembers millions of them
                 path = Path(member.name)
                 if member.isfile() and not any(part.startswith(".") and part != ".." for part in path.parts):
-                    yield from self.unpack(
-                        archive.extractfile(member), f"{name}:{member.name}", path.name.lower(), depth
-                    )
+                    file = archive.extractfile(member)
+                    yield from self.unpack(file, f"{name}:{member.name}", path.name.lower(), depth)
                 elif not member.isdir():
                     self.counts["skipped links and hidden files in archives"] += 1
             # tarfile takes a cut or damaged header for the end. A real end is blocks of zeros and nothing else.
@@ -300,65 +256,63 @@ class _Reader:
 
     def columns(self, stream: Any, name: str, form: str, on_disk: bool) -> Iterator[str | None]:
         """Parquet or Arrow, a batch of rows at a time."""
-        arrow = _pyarrow(name)
-        try:
+        with m.using_pyarrow(name) as arrow:
             if stream.peek().startswith(b"\xff"):
                 batches = arrow.ipc.open_stream(stream)
-                names = batches.schema.names
             elif not on_disk:
                 raise UserError(f"{name} is a {form} file, which is read from its end; unpack it and give its path")
-            elif form == "Parquet":
-                file = arrow.parquet.ParquetFile(name, buffer_size=2**20, pre_buffer=False)
-                batches = file.iter_batches(256, columns=[self.field], use_threads=False)
-                names = file.schema_arrow.names
-            else:
+            elif form == "Arrow":
                 file = arrow.ipc.open_file(stream)
-                batches, names = map(file.get_batch, range(file.num_record_batches)), file.schema.names
-            if self.field not in names:
-                raise UserError(f"{name} has no column {self.field!r} (it has {', '.join(names)}); set --text_field")
-            for i, value in enumerate((x for batch in batches for x in batch.column(self.field)), 1):
-                yield from self.record({self.field: value.as_py()}, f"{name}, row {i},")
-        except arrow.ArrowException as error:
-            raise OSError(error) from None
+                batches = map(file.get_batch, range(file.num_record_batches))
+            if form == "Parquet":
+                records = m.parquet_records("/dev/stdin" if name == "-" else name, [self.field])
+            else:
+                parts = (batch[i : i + 256] for batch in batches for i in range(0, len(batch), 256))
+                records = (record for part in parts for record in part.to_pylist())
+            for i, record in enumerate(records, 1):
+                yield from self.record(record, f"{name}, row {i},")
 
-    def text(self, text: IO[str], name: str, suffix: str) -> Iterator[str | None]:
-        lines = _numbered_lines(text, name)
-        place, first = next(((place, line) for place, line in lines if line.strip()), (0, ""))
-        lines = itertools.chain([(place, first)], lines)
-        cells = [cell.strip('" \n') for cell in re.split("[,;\t]", first)]
+    def text(self, lines: Iterator[tuple[int, str]], name: str, suffix: str) -> Iterator[str | None]:
+        head = list(itertools.islice(itertools.dropwhile(lambda line: not line[1].strip(), lines), 3))
+        (place, first), lines = head[0] if head else (0, ""), itertools.chain(head, lines)
         if not first:
             self.counts["skipped empty files"] += 1
-        elif suffix in _JSON or _JSON_START.match(first):
-            for where, record in _read_records(lines, name, whole=first.lstrip().startswith("[")):
-                yield from self.record(record, where)
-        elif suffix in (".csv", ".tsv") or (self.args.text_field in cells and len(cells) > 1):
-            for where, cell in _read_column(_whole_lines(lines, name), name, self.field):
-                yield from self.record(cell, where)
+        elif suffix in _JSON or JSON_START.match(first):
+            for where, record in json_records(lines, name, first):
+                yield from self.record(record, f"{name}, {where},")
+        elif suffix in (".csv", ".tsv") or self.args.text_field or self.has_header(head, name):
+            for place, [cell] in read_table(whole_lines(lines, name), name, [self.field], "--text_field"):
+                yield from self.record(cell, f"{name}, line {place},")
         else:
-            self.counts["plain files"] += 1
-            stream = getattr(self.args, "stream", False)  # in which each None is a blank line, and has its token
+            stream = self.args.stream  # in which each None is a blank line, and has its token
             yield from itertools.repeat(None, stream * (place - 1))
             yield from _plain_lines((line for _, line in lines), name, wiki=first.lstrip().startswith("<doc "))
             yield _Unended() if stream else None
 
+    def has_header(self, head: list[tuple[int, str]], name: str) -> bool:
+        """A table may come without its suffix: through a pipe, or as a spreadsheet's "Unicode Text"."""
+        rows = [[cell.strip('" \n').casefold() for cell in re.split("[,;\t]", line)] for _, line in head]
+        named = any("text" in row and len(row) > 1 and max(map(len, row)) < 20 for row in rows) or rows[0] == ["text"]
+        return bool(named or _HEADER.fullmatch(head[0][1])) and not _OPENWEBTEXT.search(name)
+
     def record(self, record: Any, where: str) -> Iterator[str | None]:
         """A document, from a string or from an object that has one."""
         text = record.get(self.field, 0) if isinstance(record, dict) else record
-        if text is not None and not isinstance(text, str):
+        if text is None or text != text or (isinstance(text, str) and not text.strip()):  # pandas writes NaN for null
+            self.counts["skipped empty records"] += not self.args.stream
+            yield from [None] * (self.args.stream and not self.bytes)  # a stream keeps its blank lines
+            return
+        if not isinstance(text, str):
             has = f"its fields are {', '.join(record)}" if isinstance(record, dict) else "it is not a JSON object"
             raise UserError(f"{where} has no string in the field {self.field!r} ({has}); mend it, or set --text_field")
-        if not text or text.isspace():
-            self.counts["skipped empty records"] += 1
-            return
-        text, broken = _SURROGATE.subn("\ufffd", text)
-        if broken:
-            say(f"note: {where} has {broken} halves of surrogate pairs, which are read as U+FFFD")
+        text = m.whole_characters(text)
         if self.bytes:
             yield from (_Unended(text[i : i + _PIECE]) for i in range(0, len(text), _PIECE))
         else:
             stream = io.StringIO(text, newline=None)
             yield from filter(None, _pieces(iter(lambda: stream.readline(_PIECE), "")))
-        yield None
+        is_a_line = self.args.stream and not self.bytes and "\n" not in text.strip()  # as WikiText's records are
+        yield _Unended() if is_a_line else None
 
 
 class _BoundedHeader(tarfile.TarInfo):
@@ -368,53 +322,8 @@ class _BoundedHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
-def _pyarrow(name: str) -> Any:
-    try:
-        import pyarrow.ipc
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(f"reading {name} needs the optional extra 'arrow'; run: pip install pyarrow") from None
-    return pyarrow
-
-
-def _decoded(stream: Any, name: str, given: str | None) -> IO[str]:
-    """A byte-order mark decides. Else a file is in the first of UTF-8 and --encoding that fits all of it.
-
-    An encoding with characters of several bytes is tried first, since its text can pass for UTF-8.
-    """
-    head = stream.peek()[:1024]
-    encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), None)
-    if given and not encoding:
-        copy = tempfile.SpooledTemporaryFile(2**24)  # noqa: SIM115  # an archive's member can be read only once
-        shutil.copyfileobj(stream, copy)
-        order = (given, "utf-8") if len("中".encode(given, "ignore")) > 1 else ("utf-8", given)
-        stream, encoding = copy, next((code for code in order if _fits(copy, code)), given)
-        if encoding != "utf-8" and _fits(copy, "utf-8") and not _fits(copy, "ascii"):
-            say(f"warning: {name} is read as {given}, but could also be UTF-8; if it is, prepare it without --encoding")
-        stream.seek(0)
-    if "\0" in head.decode(encoding or "utf-8", "ignore"):
-        raise _not_text(name, 1, encoding or "utf-8")
-    return io.TextIOWrapper(stream, encoding or "utf-8", errors="nanoelectra")
-
-
-def _fits(file: Any, encoding: str) -> bool:
-    file.seek(0)
-    try:
-        deque(codecs.iterdecode(iter(lambda: file.read(2**20), b""), encoding), 0)
-    except UnicodeError:
-        return False
-    return True
-
-
-def _not_text(name: str, line: int, encoding: str) -> UserError:
-    return UserError(
-        f"{name}, line {line}, is not {encoding} text. If it is a binary file, leave it out; "
-        "else name its encoding, as in --encoding cp1252 or --encoding utf-16-le"
-    )
-
-
 def _plain_lines(parts: Iterable[str], name: str, wiki: bool) -> Iterator[str | None]:
-    one_document = wiki or re.search(r"\d+-[0-9a-f]{32}\.txt$", name)  # OpenWebText has blank lines between paragraphs
+    one_document = wiki or _OPENWEBTEXT.search(name)
     for line in _pieces(parts):
         if wiki and re.fullmatch(r"<doc .*>|</doc>", line):
             yield None
@@ -424,14 +333,18 @@ def _plain_lines(parts: Iterable[str], name: str, wiki: bool) -> Iterator[str | 
             yield None
 
 
-def _numbered_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+def numbered_lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Lines with their numbers. A long line comes in parts, of which only the last ends in a newline."""
-    place = 1
-    while line := text.readline(_PIECE):
-        if _UNDECODABLE in line:
-            raise _not_text(name, place, getattr(text, "encoding", ""))
-        yield place, line.removeprefix("\ufeff")
-        place += line.endswith("\n")
+    encoding, place = encoding or json.detect_encoding(stream.peek(4)[:4]), 1
+    with io.TextIOWrapper(stream, encoding, errors="nanoelectra") as text:
+        while line := text.readline(_PIECE):
+            if _UNDECODABLE in line or (place == 1 and "\0" in line):
+                raise UserError(
+                    f"{name}, line {place}, is not {encoding} text. If it is a binary file, leave it out; else save it "
+                    "as UTF-8, or give prepare_data.py its encoding, as in --encoding cp1252"
+                )
+            yield place, line.removeprefix("\ufeff")
+            place += line.endswith("\n")
 
 
 def _pieces(parts: Iterable[str]) -> Iterator[str]:
@@ -452,84 +365,93 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
             rest, held, continued = text[cut:], text[:cut] if text[:cut].strip() else held, True
 
 
-def _whole_lines(parts: Iterator[tuple[int, str]], name: str, as_one: bool = False) -> Iterator[tuple[int, str]]:
+def whole_lines(parts: Iterator[tuple[int, str]], name: str, as_one: bool = False) -> Iterator[tuple[int, str]]:
     for place, group in itertools.groupby(parts, lambda part: 1 if as_one else part[0]):
-        text = io.StringIO()
-        for _, part in group:
-            text.write(part)
-            if text.tell() > _MAX_RECORD:
-                raise UserError(
-                    f"{name}, line {place}, starts a record of over {_MAX_RECORD:,} characters; split it up"
-                )
-        line = text.getvalue()
-        text.close()
+        with io.StringIO() as text:
+            for _, part in group:
+                text.write(part)
+                if text.tell() > _MAX_RECORD:
+                    raise UserError(f"{name}, line {place}, has a record of over {_MAX_RECORD:,} characters; split it")
+            line = text.getvalue()
         yield place, line
 
 
-def _read_records(parts: Iterator[tuple[int, str]], name: str, whole: bool) -> Iterator[tuple[str, Any]]:
-    """A JSON record a line, or with `whole` the items of one JSON list."""
-    for place, text in _whole_lines(parts, name, whole):
-        where = f"{name}, line {place},"
+def json_records(parts: Iterator[tuple[int, str]], name: str, first_line: str) -> Iterator[tuple[str, Any]]:
+    """A JSON record a line, or the items of one JSON list. Each comes with its place, as "line 3" or "record 3"."""
+    if first_line.strip() == "{":
+        raise UserError(f"{name} is one indented JSON object; write a list of records, or one record on each line")
+    is_list = first_line.lstrip().startswith("[")
+    for place, text in whole_lines(parts, name, is_list):
         if text.isspace():
             continue
-        check_json_size(text, where)
+        m.check_json_size(text, f"{name}, line {place},")
         try:
-            record = json.loads(text, strict=False)
+            value = json.loads(text, strict=False)
         except (ValueError, RecursionError) as error:
-            raise UserError(f"{where} is not one whole JSON record ({error}); mend or remove it") from None
-        yield from ((f"{name}, record {i},", item) for i, item in enumerate(record, 1)) if whole else [(where, record)]
+            raise UserError(f"{name}, line {place}, is not one whole JSON record ({error}); mend it") from None
+        yield from ((f"record {i}", x) for i, x in enumerate(value, 1)) if is_list else [(f"line {place}", value)]
 
 
-def _read_column(lines: Iterator[tuple[int, str]], name: str, field: str) -> Iterator[tuple[str, str]]:
-    """Of CSV or TSV. The header is the first line in which a comma, tab or semicolon sets the field's name apart."""
-    csv.field_size_limit(_MAX_RECORD)
-    seen, field = [], field.casefold()
-    for (_, line), delimiter in ((line, x) for line in itertools.islice(lines, 20) for x in ",\t;"):
-        seen.append(header := [cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter), [])])
-        if field in header:
-            break
-    else:
-        names = max(seen[:3], key=len)
-        has = textwrap.shorten(", ".join(names), 200)
-        raise UserError(f"{name} has no column {field!r} (its first line has {has}); set --text_field")
-    delimiter = "\t" if len(header) == 1 and ".tsv" in name.lower() else delimiter
-    for place, cells in _table_rows(lines, delimiter, len(header), name):
-        if any(map(str.strip, cells)) and (len(cells) <= header.index(field) or any(cells[len(header) :])):
+def read_table(
+    lines: Iterator[tuple[int, str]], name: str, wanted: Sequence[str], flags: str
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and wanted cells, from CSV or TSV. `flags` are those with which a user names the columns.
+
+    The header is the first of 20 lines in which a comma, a tab or a semicolon sets the most wanted names apart.
+    """
+    head, keys = list(itertools.islice(lines, 20)), [key.strip().casefold() for key in wanted]
+    candidates = [(i, x, split_line(line.casefold(), x)) for i, (_, line) in enumerate(head) for x in ",\t;"]
+    at, delimiter, header = max(candidates, key=lambda found: len({*keys} & {*found[2]}), default=(0, ",", []))
+    if missing := [key for key, folded in zip(wanted, keys, strict=True) if header.count(folded) != 1]:
+        header = header if {*keys} & {*header} else max((found[2] for found in candidates[:3]), key=len, default=[])
+        has = textwrap.shorten(", ".join(header), 200)
+        raise UserError(f"{name} has no single column {missing[0]!r} (its header has {has}); set {flags}")
+    columns, width = [header.index(key) for key in keys], len(header)
+    named = max(i for i, key in enumerate(header, 1) if key)  # a spreadsheet may add empty columns
+    for place, cells in table_rows(itertools.chain(head[at + 1 :], lines), delimiter, width, name):
+        if any(cells) and (len(cells) < named or any(cells[named:])):
             raise UserError(
-                f"{name}, line {place}, has {len(cells)} cells where the header has {len(header)}; mend the row, and "
-                "put quotation marks round a text that holds the separator"
+                f"{name}, line {place}, has {len(cells)} cells where the header has {named}; mend the row, and put "
+                "quotation marks round a text that holds the separator"
             )
-        yield f"{name}, line {place},", "".join(cells[header.index(field) :][:1])
+        if len(cells) > 1 or width == 1:  # a blank line is a row only in a table of one column
+            yield place, [cells[i] if i < len(cells) else "" for i in columns]
 
 
-def _table_rows(
+def split_line(line: str, delimiter: str) -> list[str]:
+    csv.field_size_limit(_MAX_CELL)
+    return [cell.strip() for cell in next(csv.reader([line[:_MAX_CELL]], delimiter=delimiter, skipinitialspace=True))]
+
+
+def table_rows(
     lines: Iterator[tuple[int, str]], delimiter: str, width: int, name: str
 ) -> Iterator[tuple[int, list[str]]]:
-    """TSV is often written without quoting, so there a row that can't be read with it is just split at its tabs."""
+    """TSV and a lone column are often written without quoting. A row that can't be read with it shows that."""
     ahead: deque[tuple[int, str]] = deque()  # read for a row that turned out to be shorter
+    may_be_raw, is_raw = delimiter == "\t" or width == 1, False
 
     def row_lines() -> Iterator[str]:
-        for i in itertools.count():
-            if i == len(ahead):
-                ahead.extend(itertools.islice(lines, 1))
-            if i == len(ahead):
-                return
-            yield ahead[i][1]
+        yield from [line for _, line in ahead]
+        for place, line in lines:
+            ahead.append((place, line))
+            yield line
 
-    while next(row_lines(), None) is not None:
-        (place, line), reader = ahead[0], csv.reader(row_lines(), delimiter=delimiter, strict=True)
-        try:
-            cells, taken = next(reader), reader.line_num
-        except csv.Error as error:
-            if delimiter != "\t":
-                raise UserError(f"{name}, line {place}, has a stray quotation mark ({error}); double it") from None
-            cells, taken = [], 1
-        whole_rows = taken > 1 and all(text.count("\t") == width - 1 > 0 for _, text in itertools.islice(ahead, taken))
-        if delimiter == "\t" and (len(cells) != width or whole_rows):
-            cells, taken = line.rstrip("\n").split("\t"), 1
+    while ahead or next(row_lines(), None) is not None:
+        (place, line), cells, taken = ahead[0], [], 1
+        if not is_raw:
+            reader = csv.reader(row_lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
+            try:
+                cells, taken = next(reader), reader.line_num
+            except csv.Error as error:
+                if not may_be_raw:
+                    raise UserError(f"{name}, line {place}, has a stray quotation mark ({error}); double it") from None
+            spans_rows = taken > 1 and all(x.count("\t") == width - 1 > 0 for _, x in itertools.islice(ahead, taken))
+            is_raw = may_be_raw and '"' in line and (len(cells) != width or spans_rows)
+        if is_raw or (width == 1 and len(cells) > 1):
+            cells, taken = line.split("\t") if width > 1 else [line], 1
         for _ in range(taken):
             ahead.popleft()
-        yield place, cells
+        yield place, [cell.strip() for cell in cells]
 
 
 # ---- The vocabulary --------------------------------------------------------------------------------------------------
@@ -553,7 +475,7 @@ def sample_lines(lines: Iterable[str | None]) -> list[str]:
 def train_tokenizer(sample: list[str], size: int, lower_case: bool) -> Tokenizer:
     """WordPiece as in BERT, except that accents and other marks stay, and an unseen character costs only itself."""
     bert = normalizers.BertNormalizer(strip_accents=False, lowercase=lower_case)
-    steps = [normalizers.NFC(), bert]
+    steps = [normalizers.NFKC(), bert]  # so that full-width and half-width forms are their ordinary letters
     if lower_case and any("İ" in line or "\u0307" in line for line in sample):
         steps.append(normalizers.Replace("i\u0307", "i"))  # İ is lowered to an i with a second dot
     normalizer = normalizers.Sequence(steps)
@@ -575,7 +497,7 @@ def train_tokenizer(sample: list[str], size: int, lower_case: bool) -> Tokenizer
     )
     tokenizer.train_from_iterator(sample, trainer)
     trained = json.loads(tokenizer.to_str()) | {"added_tokens": []}  # the alphabet is not special
-    return parse_tokenizer(json.dumps(trained), "the trained vocabulary")
+    return m.parse_tokenizer(json.dumps(trained), "the trained vocabulary")
 
 
 def _choose_alphabet(sample: list[str], normalizer: normalizers.Normalizer, room: int) -> list[str]:
@@ -585,8 +507,8 @@ def _choose_alphabet(sample: list[str], normalizer: normalizers.Normalizer, room
     """
     raw = np.zeros(0x110000, np.int64)
     for start in range(0, len(sample), 1024):
-        text = unicodedata.normalize("NFC", " ".join(sample[start : start + 1024]))
-        raw += np.bincount(_code_points(text), minlength=len(raw))
+        text = unicodedata.normalize("NFKC", " ".join(sample[start : start + 1024]))
+        raw += np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32), minlength=len(raw))
     counts: Counter[str] = Counter()
     for point in np.flatnonzero(raw):
         for character in "".join(normalizer.normalize_str(chr(point)).split()):
@@ -627,10 +549,6 @@ def _byte_vocabulary() -> Tokenizer:
     return tokenizer
 
 
-def _code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
-
-
 # ---- Lines to tokens -------------------------------------------------------------------------------------------------
 
 _HANGUL = re.compile("[\uac00-\ud7af]")
@@ -639,6 +557,7 @@ _HANGUL = re.compile("[\uac00-\ud7af]")
 class _Line(NamedTuple):
     ids: list[int]
     starts: list[bool]  # whether each token starts a word; empty without --whole_words
+    text: str = ""
 
 
 def tokenize(
@@ -646,26 +565,19 @@ def tokenize(
 ) -> Iterator[_Line | None]:
     """Tokenize in order. The tokenizer's own threads work on the next chunks while the caller builds rows."""
     encode = tokenizer.encode_batch if whole_words else tokenizer.encode_batch_fast
-    unknown = tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
+    unknown = m.unknown_id(tokenizer)
 
     def finish(chunk: list[str | None], future: Future[list[Any]]) -> Iterator[_Line | None]:
         encodings, with_unknown = iter(future.result()), []
         for text in chunk:
             if text is None:
                 yield None
-                continue
-            encoding = next(encodings)
-            ids, starts = encoding.ids, _word_starts(text, encoding, counts) if whole_words else []
-            counts["characters"] += len(text)
-            if "&" in text:
-                counts["HTML entities"] += len(_ENTITY.findall(text))
-            if unknown in ids:
-                with_unknown.append(text)
-            if ids:
-                yield _Line(ids, starts)
-        for encoding in tokenizer.encode_batch(with_unknown, add_special_tokens=False):  # this time with offsets
-            spans = (encoding.token_to_chars(int(i)) for i in np.flatnonzero(np.array(encoding.ids) == unknown))
-            counts["unknown"] += sum(end - begin for begin, end in spans)
+            elif ids := (encoding := next(encodings)).ids:
+                with_unknown += [text] if unknown in ids else []
+                yield _Line(ids, _word_starts(text, encoding, counts) if whole_words else [], text)
+        texts = list(filter(None, chunk))
+        counts["HTML entities"] += len(_ENTITY.findall(" ".join(texts)))
+        counts.update(m.coverage(texts, tokenizer.encode_batch(with_unknown, add_special_tokens=False), tokenizer))
 
     with ThreadPoolExecutor(2) as pool:
         pending: deque[tuple[list[str | None], Future[list[Any]]]] = deque()
@@ -678,10 +590,9 @@ def tokenize(
     _check_segmented(counts)
 
 
-def _stream_lines(lines: Iterable[str | None], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[_Line | None]:
+def _stream_lines(lines: Iterable[str | None], tokenizer: Tokenizer) -> Iterator[_Line | None]:
     """Each line with the end-of-line token. Blank lines have that too, and belong to the document that they end."""
-    end, unknown = _end_of_line(tokenizer), tokenizer.token_to_id(special_tokens(tokenizer).get("unk", "[UNK]"))
-    begun = ended = False
+    end, begun, ended = _end_of_line(tokenizer), False, False
     for chunk in _chunks(lines):
         texts = ["" if text is None else text for text in chunk]
         if _is_bytes(tokenizer):
@@ -693,9 +604,8 @@ def _stream_lines(lines: Iterable[str | None], tokenizer: Tokenizer, counts: Cou
             if ended and not blank:
                 yield None
             begun, ended = begun or not blank, begun and blank
-            counts["unknown tokens"] += ids.count(unknown)
             if ids := ids if isinstance(text, _Unended) else [*ids, end]:
-                yield _Line(ids, [])
+                yield _Line(ids, [], text)
 
 
 def _is_bytes(tokenizer: Tokenizer) -> bool:
@@ -728,9 +638,9 @@ def _word_starts(text: str, encoding: Any, counts: Counter[str]) -> list[bool]:
         return []
     spaces = [space.start() for space in re.finditer(r"\s+", text)]  # a space goes with the word after it
     starts = np.diff(np.searchsorted(spaces, [begin for begin, _ in encoding.offsets], "right"), prepend=-1) != 0
-    if unspaced := len(UNSPACED.findall(text)):
+    if unspaced := len(m.UNSPACED.findall(text)):
         counts["unspaced characters"] += unspaced
-        counts["unspaced words"] += sum(1 for word in text.split() if UNSPACED.search(word))
+        counts["unspaced words"] += sum(1 for word in text.split() if m.UNSPACED.search(word))
         if counts["unspaced characters"] > 10**6:
             _check_segmented(counts)  # don't read a large corpus to its end only to refuse it
     elif not _HANGUL.search(text):
@@ -752,7 +662,7 @@ def _check_segmented(counts: Counter[str]) -> None:
 class RowBuilder:
     """The paper's way from lines to rows, except that what overflows a row opens the next one."""
 
-    def __init__(self, length: int, short_prob: float, special: SpecialIds, seed: str) -> None:
+    def __init__(self, length: int, short_prob: float, special: m.SpecialIds, seed: str) -> None:
         self._length, self._short_prob, self._special = length, short_prob, special
         self._random = random.Random(seed)
         self._target = length
@@ -787,7 +697,7 @@ class RowBuilder:
 
     def _take(self, row: _Line) -> None:
         """Move as much of the next line into the row as leaves room for a [SEP]."""
-        ids, starts = self._lines.popleft()
+        ids, starts, _ = self._lines.popleft()
         room = self._length - 1 - len(row.ids)
         row.ids.extend(ids[:room])
         row.starts.extend(starts[:room])
@@ -837,150 +747,148 @@ class _ShardWriter:
 
 
 def _seal(file: Any) -> dict[str, Any]:
-    """Sync and close a shard's file. Training checks its size and its two ends; the full hash is for copies."""
+    """Sync and close a shard's file. Training checks its size and its two ends at once, and its hash as it goes."""
     with file:
         size = file.seek(0, os.SEEK_END)
         os.fsync(file.fileno())
-        ends = fingerprint(os.pread(file.fileno(), 4096, offset) for offset in (0, max(0, size - 4096)))
-    return {"file": Path(file.name).name, "bytes": size, "ends": ends, "sha256": _sha256(file.name)}
+    return {"file": Path(file.name).name, "bytes": size, "ends": m.ends_of(file.name), "sha256": m.sha256(file.name)}
 
 
-def _bounded(lines: Iterable[_Line | None]) -> Iterator[_Line | None]:
-    size = 0
-    for line in lines:
-        yield line
-        size = size + len(line.ids) if line else 0
-        if size >= _DOCUMENT_TOKENS:
-            yield None
-            size = 0
+def _documents(
+    files: list[Path], title: str, tokenizer: Tokenizer, args: Settings, counts: Counter[str]
+) -> Iterator[tuple[list[_Line], float]]:
+    """Each document's lines, and a number from 0 to 1 that its text decides, wherever it stands and however spaced."""
+    for is_large, run in itertools.groupby(files, lambda file: file == _PIPE or file.stat().st_size > 2**15):
+        for group in [[file] for file in run] if is_large else [list(run)]:  # a small file's losses say little
+            found = Counter[str]()
+            texts = read_lines(group, args, title, found)
+            lines = tokenize(texts, tokenizer, args.whole_words, found)
+            lines = _stream_lines(texts, tokenizer) if args.stream else lines
+            for document in _cut_into_documents(lines):
+                text = "".join(word for line in document for word in line.text.split())
+                digest = hashlib.blake2b(f"{args.seed} {text}".encode(errors="surrogateescape"), digest_size=8).digest()
+                yield document, int.from_bytes(digest) / 2**64
+            m.require_coverage(found, group[0] if len(group) == 1 else f"{group[0]} and others", args.allow_unknown)
+            counts.update(found)
 
 
-def write_shards(folder: Path, files: dict[str, list[Path]], tokenizer: Tokenizer, args: Settings) -> dict[str, Any]:
-    """Write the tokenizer and both splits into `folder`, and return the manifest."""
-    stream = getattr(args, "stream", False)  # a program's own namespace may lack it
-    if stream:
-        layout = {"length": 1, "special_ids": {}, "end_of_line": _end_of_line(tokenizer)}
+def _cut_into_documents(lines: Iterable[_Line | None]) -> Iterator[list[_Line]]:
+    """A long one ends after a line that is picked by its hash, so that text added in front moves few of the cuts."""
+    document, size = [], 0
+    for line in itertools.chain(lines, [None]):
+        if line:
+            document.append(line)
+            size += len(line.text) + 1
+        chance = zlib.crc32(ascii(line.text).encode()) % _DOCUMENT if line and size > _DOCUMENT / 8 else math.inf
+        if document and (not line or chance < 2 * len(line.text) or size > 2 * _DOCUMENT):
+            yield document
+            document, size = [], 0
+
+
+def write_shards(
+    folder: Path, files: dict[str, list[Path]], tokenizer: Tokenizer, args: Settings, fraction: float | None = None
+) -> dict[str, Any]:
+    """Write the tokenizer and both splits into `folder`, and return the manifest. Copies all fall on one side."""
+    if args.stream:
+        layout: dict[str, Any] = {"length": 1, "special_ids": {}, "end_of_line": _end_of_line(tokenizer)}
     else:
-        special = special_ids(tokenizer)
+        special = m.special_ids(tokenizer)
         layout = {"length": args.max_seq_length, "special_ids": special._asdict()}
         builders = {x: RowBuilder(args.max_seq_length, args.short_seq_prob, special, f"{args.seed} {x}") for x in files}
-    length, pad = 1 if stream else args.max_seq_length, 0 if stream else special.pad
-    dtype = np.dtype("<u2" if vocab_size(tokenizer) <= 2**16 else "<u4")
+    length, pad, unknown = layout["length"], layout["special_ids"].get("pad", 0), m.unknown_id(tokenizer)
+    dtype = np.dtype("<u2" if m.vocab_size(tokenizer) <= 2**16 else "<u4")
     writers = {split: _ShardWriter(folder / split, length, dtype.str, pad, args.whole_words) for split in files}
-    counts: Counter[str] = Counter()
-    chance, fraction = random.Random(args.seed), 0 if files["valid"] else args.valid_fraction
-    for source in filter(files.get, files):
-        split = None  # of the document being read
-        texts = read_lines(files[source], args, source, counts)
-        lines = (
-            _stream_lines(texts, tokenizer, counts) if stream else tokenize(texts, tokenizer, args.whole_words, counts)
-        )
-        for line in _bounded(lines):
-            if line and not split:
-                # The first document always trains, and any corpus of 20 documents gets a held-out one.
-                overdue = fraction and counts["train documents"] == 19 and not counts["valid documents"]
-                split = "valid" if overdue or (counts["train documents"] and chance.random() < fraction) else source
-                counts[f"{split} documents"] += 1
-            if split:
-                counts[f"{split} tokens"] += len(line.ids) if line else 0
-                if stream and line:
-                    writers[split].add(line)
-                for row in [] if stream else builders[split].add(line):
-                    writers[split].add(row)
-                    counts["padding"] += length - len(row.ids)
-                    counts["mostly empty rows"] += 2 * len(row.ids) < length
-                    counts["rows of two segments"] += row.ids.index(special.sep) < len(row.ids) - 1
-            split = split if line else None
-        if not counts[f"{source} tokens"]:
-            raise UserError(f"the input holds no text; check {'--input' if source == 'train' else '--valid_input'}")
+    counts, held_out, lowest = Counter[str](), set(), 1.0
+    share = 0 if files["valid"] else args.valid_fraction if fraction is None else fraction
+    for source in ("valid", "train"):
+        for document, place in _documents(files[source], source, tokenizer, args, counts):
+            if source == "valid" and not args.stream:  # a stream keeps every line, as its published scores do
+                held_out.add(place)
+            elif place in held_out:
+                counts["skipped copies of held-out documents"] += 1
+                continue
+            split, lowest = "valid" if place <= share else source, min(lowest, place)
+            counts[f"{split} documents"] += 1
+            counts[f"{split} tokens"] += sum(len(line.ids) for line in document)
+            for line in document if args.stream else ():
+                writers[split].add(line)
+                counts[f"{split} unknown tokens"] += line.ids.count(unknown)  # type: ignore[arg-type]
+            for row in () if args.stream else (row for line in [*document, None] for row in builders[split].add(line)):
+                writers[split].add(row)
+                counts["padding"] += length - len(row.ids)
+                counts["mostly empty rows"] += 2 * len(row.ids) < length
+                counts["rows of two segments"] += row.ids.index(special.sep) < len(row.ids) - 1
     for writer in writers.values():
         writer.close()
-    text = tokenizer.to_str()
-    write_text(folder / "tokenizer.json", text)
-    return {
-        "format_version": FORMAT_VERSION,
-        **layout,
-        "dtype": dtype.name,
-        "tokenizer_sha256": hashlib.sha256(text.encode()).hexdigest(),
-        "counts": dict(sorted(counts.items())),
-        **{split: writer.shards for split, writer in writers.items()},
-    }
+
+    # By chance, a small corpus may have all its documents on one side. From 20 on, it then holds out the lowest.
+    lopsided = not counts["train documents"] or (not counts["valid documents"] and counts["train documents"] >= 20)
+    if share and lopsided and _PIPE not in files["train"]:
+        _remove_shards(folder, keep_tokenizer=False)
+        return write_shards(folder, files, tokenizer, args, lowest if counts["train documents"] else 0)
+    for split in filter(files.get, files):
+        if not counts[f"{split} tokens"]:
+            raise UserError(f"the input holds no text of its own; check --{'valid_' * (split == 'valid')}input")
+        if args.stream and not isinstance(tokenizer.model, models.WordLevel):  # which leaves rare words out by design
+            lost = {"unknown": counts[f"{split} unknown tokens"], "characters": counts[f"{split} tokens"]}
+            m.require_coverage(lost, files[split][0], args.allow_unknown)
+    m.write_text(folder / "tokenizer.json", tokenizer.to_str())
+    manifest = {"format_version": m.FORMAT_VERSION, **layout, "dtype": dtype.name, "allow_unknown": args.allow_unknown}
+    manifest |= {"tokenizer_sha256": m.sha256(folder / "tokenizer.json"), "counts": dict(sorted(counts.items()))}
+    return manifest | {split: writer.shards for split, writer in writers.items()}
 
 
-def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, args: Settings) -> None:
+def _report(folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     counts = Counter(manifest["counts"])
     rows = {split: sum(shard["rows"] for shard in manifest[split]) for split in ("train", "valid")}
-    if "end_of_line" in manifest:
-        say(f"train: {rows['train']:,} tokens\nvalid: {rows['valid']:,} tokens")
-        say(f"vocabulary: {vocab_size(tokenizer):,}; {counts['unknown tokens'] / sum(rows.values()):.2%} are unknown")
-    else:
-        _report_rows(folder, manifest, rows, tokenizer)
     for name in filter(counts.get, counts):
         if name.startswith("skipped"):
             say(f"note: {name}: {counts[name]:,}")
-    if args.text_field and counts["plain files"]:
-        say(
-            f"warning: {counts['plain files']:,} files were read whole, as plain text, without --text_field; "
-            "a table needs a header with that name"
-        )
     if not rows["valid"]:
-        say("note: nothing is held out; for evaluation give --valid_input, or text with 20 or more documents")
+        say("note: nothing is held out; for evaluation give --valid_input, or files with 20 or more documents")
+    if "end_of_line" in manifest:
+        for split, n in rows.items():
+            say(f"{split}: {n:,} tokens, of which {counts[f'{split} unknown tokens'] / max(1, n):.2%} are unknown")
+        return say(f"vocabulary: {m.vocab_size(tokenizer):,}")
 
-
-def _report_rows(folder: Path, manifest: dict[str, Any], rows: dict[str, int], tokenizer: Tokenizer) -> None:
-    counts = Counter(manifest["counts"])
     for split, n in rows.items():
         say(f"{split}: {counts[f'{split} documents']:,} documents, {counts[f'{split} tokens']:,} tokens, {n:,} rows")
-    lost = counts["unknown"] / counts["characters"]
-    say(f"padding: {counts['padding'] / (sum(rows.values()) * manifest['length']):.1%} of all positions")
-    per_token = counts["characters"] / (counts["train tokens"] + counts["valid tokens"])
-    say(f"vocabulary: {vocab_size(tokenizer):,} tokens, {per_token:.2f} characters per token")
-    say(f"lost to [UNK]: {lost:.3%} of characters")
+    characters, total = counts["characters"], sum(rows.values())
+    say(f"padding: {counts['padding'] / (total * manifest['length']):.1%} of all positions")
+    per_token = characters / (counts["train tokens"] + counts["valid tokens"])
+    say(f"vocabulary: {m.vocab_size(tokenizer):,} tokens, {per_token:.2f} characters per token")
+    say(f"lost to [UNK]: {counts['unknown'] / characters:.3%} of characters")
+    if counts["stripped"]:
+        say(f"stripped of an accent or a tone mark: {counts['stripped'] / characters:.3%} of characters")
     row = np.load(folder / manifest["train"][0]["file"], mmap_mode="r")[0, :128]
     say("sample row: " + " ".join(tokenizer.id_to_token(int(i)) for i in row if i != manifest["special_ids"]["pad"]))
-    if lost > 0.005:
-        say("warning: the vocabulary does not cover this text; train one on it, with a large enough --vocab_size")
-    if not tokenizer.encode("\U0002a6d6", add_special_tokens=False).ids:
-        say("warning: this tokenizer drops the characters that it lacks, uncounted; give its model an unknown token")
-    _warn_of_layout(counts, sum(rows.values()))
-
-
-def _warn_of_layout(counts: Counter[str], rows: int) -> None:
-    if counts["mostly empty rows"] > rows / 4:
+    if counts["mostly empty rows"] > total / 4:
         say(
-            f"warning: {counts['mostly empty rows'] / rows:.0%} of the rows are mostly padding, since a row holds one "
+            f"warning: {counts['mostly empty rows'] / total:.0%} of the rows are mostly padding, since a row holds one "
             "document; put blank lines only between whole documents, not round headings, or lower --max_seq_length"
         )
-    if counts["rows of two segments"] < rows / 10:
+    if counts["rows of two segments"] < total / 10:
         say(
-            f"warning: only {counts['rows of two segments'] / rows:.0%} of the rows have a second segment, which SQuAD "
-            "and sentence pairs rely on; it starts at a line break, so put each sentence on a line of its own"
+            f"warning: only {counts['rows of two segments'] / total:.0%} of the rows have a second segment, which "
+            "SQuAD and sentence pairs rely on; it starts at a line break, so put each sentence on a line of its own"
         )
-    if counts["HTML entities"] > counts["characters"] / 10**5:
+    if counts["HTML entities"] > characters / 10**5:
         say(f"warning: the text has {counts['HTML entities']:,} HTML entities, such as &amp;; use html.unescape on it")
 
 
-@users_files()
+# ---- The command -----------------------------------------------------------------------------------------------------
+
+
+@m.users_files()
 def _verify(folder: Path) -> None:
-    manifest = read_json(folder / "manifest.json")
-    check_format(manifest, folder / "manifest.json")
+    manifest = m.read_json(folder / "manifest.json")
+    m.check_format(manifest, folder / "manifest.json")
     hashes = {"tokenizer.json": manifest.get("tokenizer_sha256")} | {x["file"]: x["sha256"] for x in _entries(manifest)}
-    damaged = [
-        name
-        for name in tqdm(hashes, disable=None)
-        if not (folder / name).exists() or _sha256(folder / name) != hashes[name]
-    ]
-    if damaged:
+    names = tqdm(hashes, disable=None)
+    if damaged := [name for name in names if not (folder / name).exists() or m.sha256(folder / name) != hashes[name]]:
         named = textwrap.shorten(", ".join(damaged), 500)
-        raise UserError(
-            f"{len(damaged):,} files in {folder} are missing or damaged: {named}; copy or prepare them again"
-        )
+        raise UserError(f"{len(damaged):,} files in {folder} are missing or damaged: {named}; copy them again")
     say(f"all {len(hashes):,} files in {folder} match their manifest")
-
-
-def _sha256(path: Path | str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _entries(manifest: dict[str, Any]) -> list[dict[str, Any]]:
@@ -994,19 +902,28 @@ def _shard_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.glob("*") if re.fullmatch(ours, file.name))
 
 
-def _holds(folder: Path, settings: dict[str, Any]) -> bool:
+def _holds(folder: Path, settings: dict[str, Any], files: dict[str, list[Path]], vocabulary: bytes) -> bool:
     """Whether the folder's shards were made with these settings, and are all there."""
-    manifest, sizes = read_json(folder / "manifest.json"), {f.name: f.stat().st_size for f in _shard_files(folder)}
-    if manifest.get("settings") != settings or "tokenizer.json" not in sizes:
-        return False
-    return all(sizes.get(entry["file"]) == entry["bytes"] for entry in _entries(manifest))
+    manifest, sizes = m.read_json(folder / "manifest.json"), {f.name: f.stat().st_size for f in _shard_files(folder)}
+    made_with = {"stream": False, "vocab": None} | manifest.get("settings", {})
+
+    def stamp(file: Path) -> tuple[Any, ...]:
+        table = ["table"] if re.search(r"(?i)\.[ct]sv\b", file.name) else []
+        return (file.name, file.stat().st_size, file.stat().st_mtime_ns, *table) if file != _PIPE else ()
+
+    stamps = [list(map(stamp, group)) for group in files.values()]  # by which earlier releases knew their input
+    if made_with.get("input") == m.fingerprint([ascii(stamps).encode(), vocabulary]):
+        made_with["input"] = settings["input"]
+    whole = "tokenizer.json" in sizes and all(sizes.get(x["file"]) == x["bytes"] for x in _entries(manifest))
+    return whole and made_with == settings
 
 
 def _input_files(args: Settings) -> dict[str, list[Path]]:
     """The files of each split. One that both flags name is held out."""
-    train, valid = find_files(args.input, args.output), find_files(args.valid_input or [], args.output)
+    found, named = find_files(args.input, args.output), find_files(args.valid_input, args.output)
+    valid = list(named) or [file for file, split in found.items() if split == "valid"]
     held_out = {file.resolve() for file in valid}
-    train = [file for file in train if file.resolve() not in held_out]
+    train = [file for file, split in found.items() if split == "train" and file.resolve() not in held_out]
     if not train:
         raise UserError(f"--input {' '.join(args.input)} holds no text files besides held-out ones; check the path")
     if args.valid_input and not valid:
@@ -1014,29 +931,21 @@ def _input_files(args: Settings) -> dict[str, list[Path]]:
     return {"train": train, "valid": valid}
 
 
-def _settings(args: Settings, files: dict[str, list[Path]], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """All that decides the shards, so that a repeated command can tell that its work is done."""
-    settings = recipe_of(args) | {"text_field": args.text_field or "text"}
-    if not args.stream:  # as in the manifests of releases without streams
-        del settings["stream"], settings["vocab"]
-
-    def stamp(file: Path) -> tuple[Any, ...]:
-        if file == _PIPE:  # whose text may be new each time
-            return (os.urandom(8),)
-        table = re.search(r"(?i)\.[ct]sv\b", file.name)  # the first release read those as plain text
-        return file.name, file.stat().st_size, file.stat().st_mtime_ns, *(["table"] if table else [])
-
-    stamps = [list(map(stamp, group)) for group in files.values()]
-    settings["input"] = fingerprint([ascii(stamps).encode(), tokenizer.to_str().encode() if tokenizer else b""])
-    return settings
+@m.users_files()
+def _settings(args: Settings, files: dict[str, list[Path]], vocabulary: bytes) -> dict[str, Any]:
+    """All that decides the shards, so that a repeated command can tell that its work is done. A pipe is always new."""
+    contents = [[os.urandom(8) if file == _PIPE else m.sha256(file) for file in group] for group in files.values()]
+    content = m.fingerprint([ascii(contents).encode(), vocabulary])
+    return m.recipe_of(args) | {"text_field": args.text_field or "text", "input": content}
 
 
 def _new_tokenizer(files: list[Path], args: Settings) -> Tokenizer:
     if args.vocab == "words":
-        return _word_vocabulary(read_lines(files, args, "counting"), args.vocab_size or MAX_VOCAB)
+        lines = read_lines(files, args, "counting", Counter())
+        return _word_vocabulary(lines, args.vocab_size or m.LIMITS["vocab_size"])
     if args.vocab == "bytes":
         return _byte_vocabulary()
-    sample = sample_lines(read_lines(files, args, "sampling"))
+    sample = sample_lines(read_lines(files, args, "sampling", Counter()))
     say(f"training the vocabulary on {sum(map(len, sample)):,} characters")
     return train_tokenizer(sample, args.vocab_size or 30522, not args.no_lower_case)
 
@@ -1047,7 +956,7 @@ def _remove_shards(folder: Path, keep_tokenizer: bool) -> None:
             file.unlink()
 
 
-@users_files()
+@m.users_files()
 def _move_in(staging: Path, output: Path) -> None:
     """Old shards go only once the new are complete. The manifest goes first and arrives last."""
     _remove_shards(output, keep_tokenizer=True)  # it may be the one that --tokenizer names
@@ -1056,22 +965,25 @@ def _move_in(staging: Path, output: Path) -> None:
     staging.rmdir()
 
 
-@clean_exit()
+@m.clean_exit()
 def main(argv: list[str] | None = None) -> None:
-    args = Settings(**read_flags(Settings, __doc__, argv))
+    args = Settings(**m.read_flags(Settings, __doc__, argv))
     if args.verify:
         return _verify(args.verify)
     if args.num_process:
         os.environ["RAYON_NUM_THREADS"] = str(args.num_process)
     files = _input_files(args)
-    tokenizer = load_tokenizer(args.tokenizer, args.no_lower_case, not args.stream) if args.tokenizer else None
+    tokenizer = m.load_tokenizer(args.tokenizer, args.no_lower_case, not args.stream) if args.tokenizer else None
     if tokenizer and _is_bytes(tokenizer):
         args = replace(args, tokenizer=None, vocab="bytes")
-    settings = _settings(args, files, tokenizer)
+    if tokenizer and not tokenizer.encode("\U0002a6d6", add_special_tokens=False).ids and not args.allow_unknown:
+        raise UserError(f"{args.tokenizer} drops characters that it lacks; give it an [UNK], or pass --allow_unknown")
+    vocabulary = tokenizer.to_str().encode() if tokenizer else b""
+    settings = _settings(args, files, vocabulary)
     output, staging, is_new = args.output, args.output / ".partial", not args.output.exists()
-    with lock_folder(output):
+    with m.lock_folder(output):
         whole = (output / "manifest.json").exists()
-        if whole and not args.overwrite and _holds(output, settings):
+        if whole and not args.overwrite and _holds(output, settings, files, vocabulary):
             return say(f"{output} holds these shards already; pass --overwrite to make them again")
         if not whole and (staging / "manifest.json").exists():  # a job was killed while it moved its files in
             _remove_shards(output, keep_tokenizer=args.overwrite)
@@ -1082,16 +994,14 @@ def main(argv: list[str] | None = None) -> None:
         try:
             tokenizer = tokenizer or _new_tokenizer(files["train"], args)
             manifest = write_shards(staging, files, tokenizer, args) | {"settings": settings}
-            write_json(staging / "manifest.json", manifest)
+            m.write_json(staging / "manifest.json", manifest)
         except BaseException as error:
             shutil.rmtree(output if is_new else staging, ignore_errors=True)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise UserError(
-                    f"could not write to {output} ({error}); make room, and run the command again"
-                ) from None
+                raise UserError(f"could not write to {output} ({error}); make room, and run it again") from None
             raise
         _move_in(staging, output)
-    _report(output, manifest, tokenizer, args)
+    _report(output, manifest, tokenizer)
 
 
 if __name__ == "__main__":

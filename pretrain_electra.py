@@ -1,148 +1,130 @@
 """Shards to checkpoints: ELECTRA pre-training, or plain masked-LM training.
 
     torchrun --nproc_per_node 8 pretrain_electra.py --data shards --output_dir run --model_name small
-    python pretrain_electra.py --data shards --output_dir run --model_name tiny --recipe fast
+    python pretrain_electra.py --data shards --output_dir run --model_name tiny
+    python pretrain_electra.py --data more_shards --output_dir next --init run
 
-The same command, run again, resumes. There is no loader state: seed and step decide a step's rows and noise.
+The same command, run again, resumes. There is no loader state: seed and step decide a step's rows and noise. The loss
+is in `Electra`, and the loop in `train`.
 """
 
-import argparse
+import ast
 import functools
-import hashlib
 import json
 import math
 import mmap
 import os
+import re
 import resource
 import shlex
+import shutil
+import tempfile
 import textwrap
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from model import (
-    COUNT,
-    NON_NEGATIVE,
-    POSITIVE,
-    PRESETS,
-    SHARE,
-    WHOLE,
-    Config,
-    Discriminator,
-    Encoder,
-    Generator,
-    Job,
-    Optimizer,
-    Preset,
-    Run,
-    SavedModel,
-    SpecialIds,
-    Stopped,
-    TrainingSettings,
-    UserError,
-    as_namespace,
-    check_format,
-    checkpoint_contents,
-    clean_exit,
-    compare_heads,
-    compare_masking,
-    configs_in,
-    fingerprint,
-    flag,
-    fused_loss_and_sample,
-    fused_mask_tokens,
-    learning_rate,
-    list_checkpoints,
-    load_model,
-    loss_and_sample,
-    mask_tokens,
-    mean_over,
-    memory_advice,
-    newest_checkpoint,
-    number,
-    parse_tokenizer,
-    read_checkpoint,
-    read_flags,
-    read_json,
-    recipe_of,
-    say,
-    users_files,
-    vocab_size,
-    with_dropout,
-    with_overrides,
-)
+import model as m
+from model import PRESETS, Config, Job, Run, SavedModel, UserError, flag, mean_over, say
 
-_EVAL_TOKENS = 2**20  # an evaluation reads a fixed sample of at most this many held-out positions
-_AUC_BINS = 4096
-_SCALE = number(float, "(0, 100]")
+_SCALE = m.number(float, "(0, 100]")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(TrainingSettings):
+class Settings(m.TrainingSettings):
     """Each field is a flag. A resumed run must repeat all that aren't marked free."""
 
     data: tuple[str, ...] = flag(MISSING, "folders from prepare_data.py", free=True, metavar="SHARDS", group="the data")
-    data_weights: tuple[float, ...] | None = flag(
-        None, "each folder's share of the rows (default: by size)", NON_NEGATIVE
-    )
-    max_seq_length: int | None = flag(None, "only checked against the shards", COUNT, free=True, also="--max_seq_len")
+    data_weights: tuple[float, ...] | None = flag(None, "each folder's share (default: by size)", m.NON_NEGATIVE)
+    max_seq_length: int | None = flag(None, "only checked against the shards", m.COUNT, free=True, also="--max_seq_len")
 
     model_name: str = flag("small", "the preset of shape and schedule", list(PRESETS), group="the networks")
-    recipe: Literal["paper", "fast"] = flag("paper", "fast learns far more from few tokens, and sets other defaults")
+    recipe: Literal["paper", "fast"] = flag("paper", "fast learns far more from few tokens; it is tiny's default")
     config_overrides: str | None = flag(None, "changes to the shape, as hidden_size=512,num_hidden_layers=4")
     generator_units_scale: float = flag(None, "its width over the discriminator's (default: the preset's)", _SCALE)
     generator_layers_scale: float = flag(1.0, "its depth over the discriminator's", _SCALE)
-    init_discriminator: str | None = flag(None, "start from this folder, run, checkpoint or hub name", metavar="MODEL")
-    init_generator: str | None = flag(None, "the same, for the generator", metavar="MODEL")
+    init: str | None = flag(None, "go on from this run, checkpoint, folder or hub name", free=True, metavar="MODEL")
+    init_discriminator: str | None = flag(None, "the same, for the discriminator", free=True, metavar="MODEL")
+    init_generator: str | None = flag(None, "the same, for the generator", free=True, metavar="MODEL")
 
     objective: Literal["electra", "mlm"] = flag("electra", "mlm trains one full-size generator", group="the loss")
-    mask_prob: float = flag(None, "share of tokens chosen (default: the preset's)", number(float, "(0, 1)"))
-    replace_prob: float = flag(0.85, "share of the chosen tokens that become [MASK]", SHARE)
+    mask_prob: float = flag(None, "share of tokens chosen (default: the preset's)", m.number(float, "(0, 1)"))
+    replace_prob: float = flag(0.85, "share of the chosen tokens that become [MASK]", m.SHARE)
     whole_word_mask: bool = flag(False, "choose whole words; needs shards made with --whole_words")
-    gen_weight: float = flag(1.0, "weight of the generator's loss", NON_NEGATIVE)
-    disc_weight: float = flag(50.0, "weight of the discriminator's loss", NON_NEGATIVE)
-    temperature: float = flag(1.0, "of the generator's samples", POSITIVE)
+    gen_weight: float = flag(1.0, "weight of the generator's loss", m.NON_NEGATIVE)
+    disc_weight: float = flag(50.0, "weight of the discriminator's loss", m.NON_NEGATIVE)
+    temperature: float = flag(1.0, "of the generator's samples", m.POSITIVE)
     disallow_correct: bool = flag(False, "never sample the original token")
 
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon has a higher default --lr", group="the optimiser")
-    warmup_steps: int = flag(None, "steps of rising rate (default: the preset's)", WHOLE)
+    warmup_steps: int = flag(None, "steps of rising rate (default: the preset's, up to a tenth of the run)", m.WHOLE)
     wd: float = 0.01
 
-    eval_interval: int = flag(1000, "steps between held-out evaluations", COUNT, free=True, group="the run")
+    eval_interval: int = flag(1000, "steps between held-out evaluations", m.COUNT, free=True, group="the run")
+    dry_run: bool = flag(False, "take a few steps, say what the run will cost, and leave no file", free=True)
     no_cuda_graph: bool = flag(False, "launch each step from Python, not as a replay", free=True, group="devices")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.objective == "mlm" and self.init_discriminator and self.init_generator:
-            raise UserError("--objective mlm trains one network; give only one of the two --init flags")
-
-
-_AnySettings = TypeVar("_AnySettings", bound=Settings)
+        separate = [name for name in (self.init_discriminator, self.init_generator) if name]
+        if (self.init and separate) or (self.objective == "mlm" and len(separate) == 2):
+            raise UserError("--init names every network, and --objective mlm trains one; give only one --init flag")
 
 
 def with_preset(given: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, and the preset's values for the others."""
     name = given.get("model_name", "small").removeprefix("google_electra_")
     preset = PRESETS[name]
-    defaults = {
-        key: getattr(preset, key) for key in ("generator_units_scale", "warmup_steps", "num_train_steps", "mask_prob")
-    }
+    keys = ("generator_units_scale", "warmup_steps", "num_train_steps", "mask_prob")
+    defaults = {key: getattr(preset, key) for key in keys}
     defaults["lr"] = preset.muon_lr if given.get("optimizer") == "muon" else preset.lr
-    if given.get("recipe") == "fast":
+    if given.get("recipe", "fast" if name == "tiny" else "paper") == "fast":
         defaults |= _fast_defaults(preset, given)
-    defaults |= {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
-    return defaults | given | {"model_name": name}
+    return with_schedule(defaults, given) | {"model_name": name}
+
+
+def with_schedule(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A short run gets a short warm-up, but at least one step of it, whose rate is 0."""
+    tenth = (defaults | given)["num_train_steps"] // 10
+    plan = {"do_train": "do_eval" not in given, "do_eval": "do_train" not in given}
+    return defaults | {"warmup_steps": max(1, min(defaults["warmup_steps"], tenth))} | plan | given
 
 
 def read_settings(argv: list[str] | None = None) -> Settings:
-    return Settings(**with_preset(read_flags(Settings, __doc__, argv)))
+    return Settings(**with_preset(m.read_flags(Settings, __doc__, argv)))
+
+
+def with_overrides(config: Config, text: str | None) -> Config:
+    """The config with the changes of --config_overrides."""
+    kinds = {name: kind for name, kind in get_type_hints(type(config)).items() if name != "vocab_size"}
+    changes = {}
+    for item in re.split(r",(?![^([]*[)\]])", text) if text else []:  # at the commas outside brackets
+        name, _, value = map(str.strip, item.partition("="))
+        try:
+            changes[name] = _read_value(value, kinds[name])
+        except (KeyError, ValueError, SyntaxError, TypeError):
+            raise UserError(f"--config_overrides has {item!r}; write NAME=VALUE, with: {', '.join(kinds)}") from None
+    return replace(config, **changes)
+
+
+def _read_value(text: str, annotation: Any) -> Any:
+    kind = m.without_none(annotation)
+    if kind is not annotation and text.lower() == "none":
+        return None
+    if kind is bool:
+        return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+    if get_origin(kind) is Literal:
+        return {str(choice): choice for choice in get_args(kind)}[text]
+    return kind(text) if kind in (int, float, str) else kind(ast.literal_eval(text))
 
 
 # ---- Data ------------------------------------------------------------------------------------------------------------
@@ -172,64 +154,90 @@ def _in_epochs(places: np.ndarray, size: int, seed: int) -> np.ndarray:
     return permute(indices, max(1, size), epochs.astype(np.uint64) + np.uint64(seed << 32))
 
 
-def _most_open_files() -> int:
-    """Raise this process's limit as far as is allowed and useful, since mapping a shard is slow beside a read."""
+class ShardFile:
+    """A file that a manifest lists. Its size and two ends are checked at once, and all of it if it ever changes."""
+
+    @m.users_files()
+    def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
+        self.path, self._entry = str(folder / entry["file"]), entry
+        self._stamp = self._current_stamp()
+        if self._stamp[0] != entry["bytes"] or m.ends_of(self.path) != entry["ends"]:
+            self.verify()
+
+    def _current_stamp(self) -> tuple[int, int, int]:
+        status = os.stat(self.path)
+        return status.st_size, status.st_mtime_ns, status.st_ino
+
+    def verify(self) -> None:
+        if m.sha256(self.path) != self._entry["sha256"]:
+            self._stamp = (0, 0, 0)  # so that the next read fails too
+            raise UserError(
+                f"{self.path} is damaged, cut short or not the shard that manifest.json lists. Copy it again, and "
+                f"check the others with: prepare_data.py --verify {shlex.quote(os.path.dirname(self.path))}"
+            )
+
+    def mapped(self) -> mmap.mmap:
+        if (stamp := self._current_stamp()) != self._stamp:
+            self.verify()
+            self._stamp = stamp
+        return _mapper()(self.path, stamp)
+
+
+@functools.cache
+def _mapper() -> Callable[[str, object], mmap.mmap]:
+    """Mapping is slow beside a read, but each map holds its file open. So a quarter of the limit on those are kept."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # negative if unlimited
     most = hard if 0 <= hard < 2**16 else 2**16
     if 0 <= soft < most:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-    return most
 
-
-@users_files()
-def map_shard(folder: Path, entry: dict[str, Any]) -> mmap.mmap:
-    """A file that a manifest lists, if it has the size and the two ends listed there."""
-    with open(folder / entry["file"], "rb") as file:
-        if file.seek(0, 2) == entry["bytes"]:
+    @functools.lru_cache(most // 4)
+    def map_file(path: str, stamp: object) -> mmap.mmap:
+        with open(path, "rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            if (
-                fingerprint([os.pread(file.fileno(), 4096, max(0, x)) for x in (0, len(mapped) - 4096)])
-                == entry["ends"]
-            ):
-                return mapped
-    raise UserError(
-        f"{folder / entry['file']} is cut short, or is not the shard that manifest.json lists; "
-        "copy it again, or rerun prepare_data.py with --overwrite"
-    )
+        mapped.madvise(mmap.MADV_RANDOM)  # or each row would pull its neighbours from the disk too
+        return mapped
+
+    return map_file
+
+
+def verify_meanwhile(files: list[ShardFile]) -> Callable[[], None]:
+    """Hash the files beside the run, each on one rank of a node. Returns a function that waits for the verdict."""
+    mine = files[int(os.environ.get("LOCAL_RANK", 0)) :: int(os.environ.get("LOCAL_WORLD_SIZE", 1))]
+
+    def verify() -> None:
+        for file in mine:
+            with suppress(UserError, OSError):
+                file.verify()
+
+    @m.users_files()
+    def verdict(seconds: float | None = None) -> None:
+        thread.join(seconds)
+        for file in mine:
+            file.mapped()
+
+    thread = threading.Thread(target=verify, daemon=True)
+    thread.start()
+    verdict(0.5)  # which is enough for a small corpus
+    return verdict
 
 
 class Shards:
     """The rows of one split, over all folders, mapped into memory as they are needed."""
 
     def __init__(
-        self,
-        manifests: dict[Path, dict[str, Any]],
-        split: str,
-        words: bool = False,
-        vocab: int = 2**32,
-        weights: Sequence[float] | None = None,
+        self, manifests: dict[Path, dict[str, Any]], split: str, vocab: int, weights: Sequence[float] | None = None
     ) -> None:
-        self._shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest[split]]
-        self._firsts = np.cumsum([0] + [shard["rows"] for _, shard in self._shards])
-        self._map = functools.lru_cache(_most_open_files() // 4)(self._open)  # each map holds its file open
-        self.rows = int(self._firsts[-1])
-        manifest = next(iter(manifests.values()))
-        self.length, self._dtype = manifest["length"], np.dtype(manifest["dtype"])
-        self._special, self._vocab = SpecialIds(**manifest["special_ids"]), vocab
+        shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest[split]]
+        self.files = [ShardFile(folder, shard) for folder, shard in shards]
+        self.word_files = [ShardFile(folder, shard["words"]) for folder, shard in shards if "words" in shard]
+        self.fingerprint = m.fingerprint(shard["sha256"].encode() for _, shard in shards)
         self.sizes = [sum(shard["rows"] for shard in manifest[split]) for manifest in manifests.values()]
+        self.rows = sum(self.sizes)
+        manifest = next(iter(manifests.values()))
+        self.length, self._dtype, self._vocab = manifest["length"], np.dtype(manifest["dtype"]), vocab
+        self._ends = np.cumsum([shard["rows"] for _, shard in shards], dtype=np.int64)
         self._weights = weights and [round(weight / sum(weights) * 2**20) for weight in weights]
-        self.has_words = all("words" in shard for _, shard in self._shards)
-        self.fingerprint = fingerprint(shard["sha256"].encode() for _, shard in self._shards)
-        for index in range(len(self._shards)):  # find a bad shard now, not days into the run
-            self._open(index, False)
-            if words and self.has_words:
-                self._open(index, True)
-
-    def _open(self, index: int, words: bool) -> mmap.mmap:
-        folder, shard = self._shards[index]
-        mapped = map_shard(folder, shard["words"] if words else shard)
-        mapped.madvise(mmap.MADV_RANDOM)  # or each row would pull its neighbours from the disk too
-        return mapped
 
     def shuffled(self, places: range, seed: int) -> np.ndarray:
         """The rows at these places in the endless stream of shuffled epochs. With weights, each folder has its own."""
@@ -246,49 +254,37 @@ class Shards:
                 left, todo = (left - taken)[~mine], todo[~mine]
         return rows
 
+    @m.users_files()
     def read(self, rows: np.ndarray, words: bool = False) -> np.ndarray:
         """Token ids [rows, length], or with `words` whether each token starts a word."""
         width = -(-self.length // 8) if words else self.length * self._dtype.itemsize
-        shards = np.searchsorted(self._firsts, rows, "right") - 1
+        shards = np.searchsorted(self._ends, rows, "right")
+        offsets = (rows - self._ends[shards]) * width  # from the file's end, so its header needs no parsing
+        files = [(self.word_files if words else self.files)[shard] for shard in shards.tolist()]
         # Slices of the bytes are a third faster than rows of a numpy map.
-        offsets = (rows - self._firsts[shards + 1]) * width  # from the file's end, so its header needs no parsing
-        parts = []
-        for shard, offset in zip(shards.tolist(), offsets.tolist(), strict=True):
-            mapped = self._map(shard, words)
-            if mapped.size() < len(mapped):  # cut while mapped: reading would be a SIGBUS, and opening says why
-                self._open(shard, words)
-            parts.append(mapped[offset : offset + width or None])
+        places = zip(files, offsets.tolist(), strict=True)
+        data = b"".join(file.mapped()[at : at + width or None] for file, at in places)
         if words:
-            packed = np.frombuffer(b"".join(parts), np.uint8).reshape(-1, width)
+            packed = np.frombuffer(data, np.uint8).reshape(-1, width)
             return np.unpackbits(packed, axis=1, count=self.length).astype(bool)
-        ids = np.frombuffer(b"".join(parts), self._dtype).reshape(-1, self.length).astype(np.int64)
-        if (damaged := ~self._is_well_formed(ids)).any():
-            folder, shard = self._shards[shards[damaged][0]]
-            raise UserError(
-                f"{folder / shard['file']} is damaged: it has a row that prepare_data.py can't have written. Copy it "
-                f"again, and check the others with: prepare_data.py --verify {shlex.quote(str(folder))}"
-            )
+        ids = np.frombuffer(data, self._dtype).reshape(-1, self.length).astype(np.int64)
+        for row in np.flatnonzero((ids >= self._vocab).any(1)):  # damage that the hashing has not come to yet
+            files[row].verify()
         return ids
-
-    def _is_well_formed(self, ids: np.ndarray) -> np.ndarray:
-        """Whether each row is [CLS], known tokens up to a [SEP], and then only padding."""
-        lengths = (ids != self._special.pad).sum(1, keepdims=True)
-        padded = ((ids == self._special.pad) == (np.arange(self.length) >= lengths)).all(1)
-        closed = np.take_along_axis(ids, lengths - 1, 1)[:, 0] == self._special.sep
-        return (ids[:, 0] == self._special.cls) & closed & padded & (ids < self._vocab).all(1)
 
 
 class Corpus:
     """The folders that --data names, checked against their manifests and each other."""
 
-    @users_files()
+    @m.users_files()
     def __init__(self, args: Settings) -> None:
         names = [name for path in args.data for name in ([path] if Path(path).exists() else path.split(","))]
+        if len({Path(name).resolve() for name in names}) < len(names):
+            raise UserError("--data names a folder twice; to draw more of its rows, give --data_weights")
         manifests = {Path(name): read_manifest(Path(name), args.max_seq_length or 128) for name in names}
-        weights = getattr(args, "data_weights", None)  # a program's own namespace may lack it
-        if weights and (len(weights) != len(names) or not 0 < sum(weights) < math.inf or len(manifests) < len(names)):
-            raise UserError(f"--data_weights needs a weight for each of {len(manifests)} different folders, not all 0")
-        self.repeated = len({Path(name).resolve() for name in names}) < len(names)
+        weights = args.data_weights
+        if weights and (len(weights) != len(names) or not 0 < sum(weights) < math.inf):
+            raise UserError(f"--data_weights needs a weight for each of {len(names)} folders, not all 0")
         folder, first = next(iter(manifests.items()))
         length, wanted = first["length"], args.max_seq_length
         for other, manifest in manifests.items():
@@ -302,17 +298,15 @@ class Corpus:
                 f"the rows in {folder} have length {length}; drop --max_seq_length, or run: "
                 f"prepare_data.py --input TEXT --output NEW --max_seq_length {wanted}"
             )
-        self.tokenizer = parse_tokenizer((folder / "tokenizer.json").read_bytes(), folder)
-        self.special, self.length = SpecialIds(**first["special_ids"]), length
-        options = args.whole_word_mask, vocab_size(self.tokenizer)
-        self.train, self.valid = Shards(manifests, "train", *options, weights), Shards(manifests, "valid", *options)
+        self.tokenizer = m.parse_tokenizer((folder / "tokenizer.json").read_bytes(), folder)
+        self.special, self.length, self.manifests = m.SpecialIds(**first["special_ids"]), length, manifests
+        vocab = m.vocab_size(self.tokenizer)
+        self.train, self.valid = Shards(manifests, "train", vocab, weights), Shards(manifests, "valid", vocab)
         several = manifests if len(manifests) > 1 else {}
-        self.valid_parts = {str(path): Shards({path: x}, "valid", *options) for path, x in several.items()}
-        if args.whole_word_mask and not self.train.has_words:
-            raise UserError(
-                "--whole_word_mask needs to know where words start, and these shards don't say; "
-                "make them again with: prepare_data.py --whole_words ..."
-            )
+        self.valid_parts = {m.printable(path): Shards({path: x}, "valid", vocab) for path, x in several.items()}
+        if args.whole_word_mask and len(self.train.word_files) < len(self.train.files):
+            raise UserError("--whole_word_mask needs shards that say where words start: prepare_data.py --whole_words")
+        self.verified = verify_meanwhile([f for x in (self.train, self.valid) for f in x.files + x.word_files])
 
     def token_counts(self, vocab: int) -> Tensor:
         """In up to 2²⁴ positions of the training rows. Special tokens count as unseen."""
@@ -322,28 +316,22 @@ class Corpus:
         return torch.from_numpy(counts)
 
 
-@users_files()
+@m.users_files()
 def read_manifest(folder: Path, length: int | None) -> dict[str, Any]:
     """Of a folder of rows, for which `length` goes into the advice; or with None, of a stream."""
     command = f"prepare_data.py --input TEXT --output SHARDS {f'--max_seq_length {length}' if length else '--stream'}"
     if not (folder / "manifest.json").exists():
         problem = "is not a finished folder of shards" if folder.exists() else "does not exist"
-        raise UserError(
-            f"--data {folder} {problem}. Make shards from raw text (GluonNLP's .npz files can't be used) "
-            f"with: {command}"
-        )
-    manifest = read_json(folder / "manifest.json")
-    check_format(manifest, folder / "manifest.json")
+        raise UserError(f"--data {folder} {problem}; make shards from raw text with: {command}")
+    manifest = m.read_json(folder / "manifest.json")
+    m.check_format(manifest, folder / "manifest.json")
     if missing := {"length", "dtype", "special_ids", "tokenizer_sha256", "train", "valid"} - manifest.keys():
         raise UserError(f"{folder / 'manifest.json'} lacks {min(missing)}; rerun prepare_data.py with --overwrite")
     if ("end_of_line" in manifest) == bool(length):
         held, wanted = ("a stream", "rows") if length else ("rows", "a stream")
         raise UserError(f"--data {folder} holds {held}, and this script reads {wanted}; run: {command}")
-    if hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest() != manifest["tokenizer_sha256"]:
-        raise UserError(
-            f"{folder / 'tokenizer.json'} is not the tokenizer that made these shards; put that one "
-            "back, or rerun prepare_data.py with --overwrite"
-        )
+    if m.sha256(folder / "tokenizer.json") != manifest["tokenizer_sha256"]:
+        raise UserError(f"{folder / 'tokenizer.json'} is not the tokenizer that made these shards; put that one back")
     return manifest
 
 
@@ -360,8 +348,8 @@ class Batch(NamedTuple):
         return map(Batch._make, zip(*(field.split(rows) for field in self), strict=True))
 
 
-def _read_rows(corpus: Corpus, shards: Shards, places: range, size: int, job: Job[Settings], seed: int) -> list[Tensor]:
-    """The host's part of a batch: ids, noise and, for whole words, where those start."""
+def read_rows(corpus: Corpus, shards: Shards, places: range, size: int, job: Job, seed: int) -> list[Tensor]:
+    """The host's part of a batch, filled up to `size` rows: ids, noise and, for whole words, where those start."""
     rows = shards.shuffled(places, seed)
     # Each place owns a stretch of one random stream, so its noise doesn't depend on which rank or pass it falls to.
     stream = np.random.PCG64(seed)
@@ -375,20 +363,12 @@ def _read_rows(corpus: Corpus, shards: Shards, places: range, size: int, job: Jo
     return [job.to_device(array) for array in arrays]
 
 
-def _mask_rows(
-    special: SpecialIds, job: Job[Settings], ids: Tensor, noise: Tensor, starts: Tensor | None = None
-) -> Batch:
-    """The device's part."""
-    mask = fused_mask_tokens if job.fused else mask_tokens
-    masked_ids, positions, used = mask(ids, noise[:, :2], special, job.args.mask_prob, job.args.replace_prob, starts)
-    real, is_sep = ids != special.pad, (ids == special.sep).long()
-    segments = ((is_sep.cumsum(1) > is_sep) & real).long()  # 1 after the first [SEP]
-    return Batch(ids, segments, real, masked_ids, positions, used, noise[:, 2, : used.shape[1]].contiguous())
-
-
-def load_batch(corpus: Corpus, shards: Shards, places: range, size: int, job: Job[Settings], seed: int) -> Batch:
-    """The rows at these places in the shuffled stream, masked, and filled up to `size` with rows of padding."""
-    return _mask_rows(corpus.special, job, *_read_rows(corpus, shards, places, size, job, seed))
+def step_inputs(corpus: Corpus, step: int, lr: float, global_batch: int, micro: int, job: Job) -> list[Tensor]:
+    """The rate, and this rank's share of a step's rows, filled up to whole passes so that shapes never change."""
+    share = math.ceil(global_batch / job.world)
+    places = range(step * global_batch, (step + 1) * global_batch)[job.rank * share :][:share]
+    rows = read_rows(corpus, corpus.train, places, share + -share % micro, job, job.args.seed)
+    return [torch.full((), lr, dtype=torch.float64, device=job.device).float(), *rows]
 
 
 # ---- The model and its loss ------------------------------------------------------------------------------------------
@@ -399,30 +379,36 @@ class Electra(nn.Module):
 
     def __init__(self, configs: dict[str, Config], args: Settings) -> None:
         super().__init__()
-        self.configs = configs
+        self.configs, self.args = configs, args
         self.config = configs.get("discriminator", configs["generator"])
-        self.gen_weight, self.disc_weight = args.gen_weight, args.disc_weight
-        self.temperature, self.disallow_correct = args.temperature, args.disallow_correct
-        self.discriminator: Any = Discriminator(configs["discriminator"]) if "discriminator" in configs else None
+        self.discriminator: Any = m.Discriminator(configs["discriminator"]) if "discriminator" in configs else None
         shared = self.discriminator.encoder.embeddings if self.discriminator else None
-        self.generator: Any = Generator(configs["generator"], shared)
+        self.generator: Any = m.Generator(configs["generator"], shared)
         self.metrics: dict[str, Tensor] = {}  # of the last pass; whatever is put here is logged
-        if _has_head_start(args):
-            _hold_layout(self)
+        self.rates: dict[Tensor, float] = {}  # factors on the learning rate of single weights
+        self.mask_tokens, self.loss_and_sample = m.mask_tokens, m.loss_and_sample  # or faster forms that agree
 
-    def forward(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def mask(self, special: m.SpecialIds, ids: Tensor, noise: Tensor, starts: Tensor | None = None) -> Batch:
+        """The device's part of a batch."""
+        shares = self.args.mask_prob, self.args.replace_prob
+        masked_ids, positions, used = self.mask_tokens(ids, noise[:, :2], special, *shares, starts)
+        real, is_sep = ids != special.pad, (ids == special.sep).long()
+        segments = ((is_sep.cumsum(1) > is_sep) & real).long()  # 1 after the first [SEP]
+        return Batch(ids, segments, real, masked_ids, positions, used, noise[:, 2, : used.shape[1]].contiguous())
+
+    def forward(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """This batch's part of the loss, given the `totals` of used slots and real tokens that the loss averages over.
 
-        Also the metrics as `summarise` takes them, and the discriminator's logits and input [rows, length].
+        Also the discriminator's logits and input, each [rows, length].
         """
         totals = totals + 1e-6
         self.metrics = {}
         gen_loss, corrupted = self.generate(batch, totals)
-        loss, calls = self.gen_weight * gen_loss, torch.zeros_like(corrupted)
+        loss, calls = self.args.gen_weight * gen_loss, torch.zeros_like(corrupted)
         if self.discriminator is not None:
             disc_loss, calls = self.discriminate(batch, corrupted, totals)
-            loss = loss + self.disc_weight * disc_loss
-        return loss, _flat_sums(self.metrics, batch), calls.detach(), corrupted
+            loss = loss + self.args.disc_weight * disc_loss
+        return loss, calls.detach(), corrupted
 
     def totals(self, batch: Batch) -> Tensor:
         return torch.stack([batch.used.sum(), batch.real.sum()]).float()
@@ -431,8 +417,8 @@ class Electra(nn.Module):
         """The generator's loss, and the rows with its samples in the masked places."""
         targets = batch.ids.gather(1, batch.positions)
         logits = self.generator(batch.masked_ids, batch.segments, batch.real, batch.positions)  # [rows, slots, vocab]
-        head = fused_loss_and_sample if (self.discriminator or self.generator).encoder.fused else loss_and_sample
-        losses, samples, correct = head(logits, targets, batch.uniforms, self.temperature, self.disallow_correct)
+        sampling = self.args.temperature, self.args.disallow_correct
+        losses, samples, correct = self.loss_and_sample(logits, targets, batch.uniforms, *sampling)
         self.metrics["gen_loss"] = mean_over(losses, batch.used)
         self.metrics["gen_accuracy"] = mean_over(correct, batch.used)
         corrupted = batch.ids.scatter(1, batch.positions, samples.where(batch.used, targets))
@@ -462,17 +448,17 @@ class Electra(nn.Module):
 _Kind = Callable[[dict[str, Config], Any], Electra]  # Electra, or a subclass of it
 
 
-def build_model(args: Settings, corpus: Corpus, kind: _Kind = Electra) -> tuple[Electra, dict[str, int]]:
-    """Networks of the preset's shape, or the ones that the --init flags name; and the longest rows they will know."""
-    starts = _load_starts(args, corpus)
+def build_model(args: Settings, corpus: Corpus, starts: dict[str, SavedModel], kind: _Kind = Electra) -> Electra:
+    """New networks of the preset's shape, or those of the `starts`."""
     torch.manual_seed(args.seed)
     model = kind(_configs(args, corpus, starts), args)
-    if _has_head_start(args):
-        _give_head_start(model, corpus)
     if starts:
-        _fill_from({part: _with_new_tokens(saved, corpus, part) for part, saved in starts.items()}, model)
-    lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
-    return model, {"trained_length": max(lengths)}
+        _fill_from(starts, model, corpus)
+    elif args.recipe == "fast":
+        _give_head_start(model, corpus)
+    if args.recipe == "fast" and (not starts or _has_layout(model)):
+        _hold_layout(model)
+    return model
 
 
 def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> dict[str, Config]:
@@ -480,7 +466,7 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
     main_part = "generator" if args.objective == "mlm" else "discriminator"
     if main_part in starts and args.config_overrides:
         raise UserError(f"the shape comes from {starts[main_part].source}; drop --config_overrides")
-    config = replace(PRESETS[args.model_name].config, vocab_size=vocab_size(corpus.tokenizer))
+    config = replace(PRESETS[args.model_name].config, vocab_size=m.vocab_size(corpus.tokenizer))
     config = starts[main_part].config if main_part in starts else with_overrides(config, args.config_overrides)
     if config.type_vocab_size < 2:
         raise UserError("rows have two segments; use a model with a type_vocab_size of 2 or more")
@@ -498,14 +484,64 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
             "--init_generator and --init_discriminator can't share embeddings, as their tables differ in "
             "size; give a pair that was trained together, or only one of them"
         )
-    shared["vocab_size"] = max(shared["vocab_size"], vocab_size(corpus.tokenizer))
+    shared["vocab_size"] = max(shared["vocab_size"], m.vocab_size(corpus.tokenizer))
     shared["max_position_embeddings"] = max(corpus.length, *(donor.max_position_embeddings for donor in donors))
-    return {part: with_dropout(replace(config, **shared), args) for part, config in configs.items()}
+    return {part: m.with_dropout(replace(config, **shared), args) for part, config in configs.items()}
+
+
+# ---- Going on from a saved model -------------------------------------------------------------------------------------
+
+
+def _load_starts(args: Settings) -> dict[str, SavedModel]:
+    """The networks that the --init flags name. A run, or an export of both networks, gives both."""
+    named = {"discriminator": args.init_discriminator, "generator": args.init_generator}
+    starts = {part: m.load_model(source, part) for part, source in named.items() if source}
+    if args.init:
+        saved = m.load_model(args.init)
+        starts = {"generator" if saved.has("lm_") and "objective" not in args.given else "discriminator": saved}
+    if len(starts) == 1:
+        [saved] = starts.values()
+        if args.objective == "mlm":
+            return {"generator": saved}
+        if saved.pair:
+            return {part: m.load_model(saved.pair, part) for part in named}
+    return starts
+
+
+def _going_on(args: Settings, starts: dict[str, SavedModel]) -> Settings:
+    """Defaults that suit the saved model: its own run's settings if it has them, and a rate that doesn't undo it."""
+    saved, given = next(iter(starts.values())), {name: getattr(args, name) for name in args.given}
+    then = saved.info.get("settings", {})
+    then = {name: then[name] for name in m.recipe_of(args) if name in then and "mask_prob" in then}  # of pre-training
+    kept = {"recipe": then.get("recipe", "paper")}
+    kept["model_name"] = then.get("model_name") or m.nearest_preset(saved.config)
+    same_kind = then and all(given.get(x, then.get(x)) == then.get(x) for x in ("model_name", "recipe", "optimizer"))
+    if same_kind:
+        anew = {"lr", "warmup_steps", "num_train_steps", "objective", "config_overrides"}
+        anew |= {"data_weights", "whole_word_mask"}  # these belong to the data
+        anew |= {"global_batch_size"} if args.batch_size and args.num_accumulated else set()
+        kept |= m.with_tuples({name: x for name, x in then.items() if name not in anew})
+    if args.init and "discriminator" not in starts:
+        kept["objective"] = "mlm"
+    kept["seed"] = (then.get("seed", -1) + 1) % 2**32  # or it would read the same rows under the same masks again
+    values = with_preset(kept | given)
+    if "lr" not in given:  # where its own schedule stood, but at least a tenth of the peak
+        left = 1 - saved.info["steps"] / then["num_train_steps"] if same_kind else 0
+        values["lr"] = float(f"{(then if same_kind else values)['lr'] * max(0.1, left):.3g}")
+    args = type(args)(**values, given=args.given)
+    changes = [f"{name} {x} (was {then[name]})" for name, x in m.recipe_of(args).items() if x != then.get(name, x)]
+    say(f"going on from {saved.source} as {args.model_name}, with {', '.join(changes) or f'lr {args.lr}'}")
+    return args
 
 
 def _with_new_tokens(saved: SavedModel, corpus: Corpus, part: str) -> SavedModel:
     """A token that the shards' tokenizer adds starts from the mean of the pieces that spelt it before."""
     known = saved.tokenizer.get_vocab()
+    if not known.items() <= corpus.tokenizer.get_vocab().items():
+        raise UserError(
+            f"{saved.source} has another vocabulary than the shards; make them with its tokenizer.json, to "
+            "which you may add tokens, through prepare_data.py --tokenizer"
+        )
     new = {i: token for token, i in corpus.tokenizer.get_vocab().items() if token not in known}
     if not new:
         return saved
@@ -520,38 +556,29 @@ def _with_new_tokens(saved: SavedModel, corpus: Corpus, part: str) -> SavedModel
     return replace(saved, weights=saved.weights | grown)
 
 
-def _fill_from(starts: dict[str, SavedModel], model: Electra) -> None:
+def _fill_from(starts: dict[str, SavedModel], model: Electra, corpus: Corpus) -> None:
+    """Say what stays new. Without training to follow, nothing may: the scores would be of no trained model."""
+    new = []
     for part in reversed(model.configs):  # the discriminator comes last, so its embeddings win
         if part not in starts:
-            say(f"{part}: new weights, apart from the shared embeddings")
+            new.append(f"{part}: new weights, apart from the shared embeddings")
             continue
-        saved, network = starts[part], model.get_submodule(part)
+        saved, network = _with_new_tokens(starts[part], corpus, part), model.get_submodule(part)
         name = "encoder.embeddings.position.weight"
-        table = network.get_parameter(name).detach()
-        known = saved.weights.get(name, table)
+        table, known = network.get_parameter(name).detach(), saved.weights[name]
         if len(known) < len(table):
-            say(f"{part}: positions {len(known)} to {len(table) - 1} are new")
-            saved = replace(saved, weights=saved.weights | {name: torch.cat([known, table[len(known) :]])})
-        say(f"{part}: from {saved.source}; new weights: {', '.join(saved.load_into(network)) or 'none'}")
+            new.append(f"{part}: positions {len(known)} to {len(table) - 1} are new")
+            saved = replace(saved, weights=saved.weights | {name: _with_more_positions(known, table)})
+        if names := saved.load_into(network):
+            new.append(f"{part}: new weights: {', '.join(names)}")
+        say(f"{part}: from {saved.source}")
     if len(starts) == 2:
-        name = "encoder.embeddings.word.weight"
-        if not torch.equal(starts["generator"].weights[name], model.generator.get_parameter(name)):
-            say(
-                "warning: the generator's embeddings are replaced by the discriminator's, which differ, so it must "
-                "learn to read them; give a pair that was trained together"
-            )
-
-
-def _load_starts(args: Settings, corpus: Corpus) -> dict[str, SavedModel]:
-    sources = {"discriminator": args.init_discriminator, "generator": args.init_generator}
-    starts = {part: load_model(source, part) for part, source in sources.items() if source}
-    for saved in starts.values():
-        if not saved.tokenizer.get_vocab().items() <= corpus.tokenizer.get_vocab().items():
-            raise UserError(
-                f"{saved.source} has another vocabulary than the shards; make them with its tokenizer.json, to "
-                "which you may add tokens, through prepare_data.py --tokenizer"
-            )
-    return {"generator": starts.popitem()[1]} if starts and args.objective == "mlm" else starts
+        own = starts["generator"].weights["encoder.embeddings.word.weight"]
+        if not torch.equal(own, model.generator.encoder.embeddings.word.weight[: len(own)]):
+            new.append("generator: its embeddings are replaced by the discriminator's, which differ")
+    if new and not model.args.do_train:
+        raise UserError(f"--do_eval would score weights that were never trained ({new[0]}); give a whole run to --init")
+    say("\n".join(new) or "new weights: none")
 
 
 # ---- The fast recipe -------------------------------------------------------------------------------------------------
@@ -561,10 +588,10 @@ def _load_starts(args: Settings, corpus: Corpus) -> dict[str, SavedModel]:
 _WORD_RATE = 6.0  # times that of Adam's other weights, since word vectors start ten times larger
 
 
-def _fast_defaults(preset: Preset, given: dict[str, Any]) -> dict[str, Any]:
+def _fast_defaults(preset: m.Preset, given: dict[str, Any]) -> dict[str, Any]:
     config = replace(preset.config, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     config, optimizer = with_overrides(config, given.get("config_overrides")), given.get("optimizer", "muon")
-    defaults = {"optimizer": optimizer, "adam_betas": (0.9, 0.98), "wd": 0.1, "disc_weight": 20.0}
+    defaults = {"recipe": "fast", "optimizer": optimizer, "adam_betas": (0.9, 0.98), "wd": 0.1, "disc_weight": 20.0}
     defaults["hidden_dropout_prob"] = config.hidden_dropout_prob
     defaults["attention_dropout_prob"] = config.attention_probs_dropout_prob
     defaults |= {"mask_prob": max(0.2, preset.mask_prob), "warmup_steps": preset.warmup_steps // 5}
@@ -572,14 +599,6 @@ def _fast_defaults(preset: Preset, given: dict[str, Any]) -> dict[str, Any]:
     if optimizer == "muon":  # an update's effect on the output grows as the root of width and of depth
         defaults["lr"] = round(6e-3 * math.sqrt(256 / (preset.config.hidden_size * preset.config.num_hidden_layers)), 4)
     return defaults
-
-
-def _is_fast(args: Settings) -> bool:
-    return getattr(args, "recipe", None) == "fast"  # a program's own namespace may lack it
-
-
-def _has_head_start(args: Settings) -> bool:
-    return _is_fast(args) and not (args.init_discriminator or args.init_generator)
 
 
 def _position_units(model: Electra) -> int:
@@ -591,25 +610,53 @@ def _position_units(model: Electra) -> int:
     return units
 
 
+def _tables(model: Electra, name: str) -> list[Tensor]:
+    """Every table of words, positions or segments, whether the networks share them or not."""
+    embeddings = [module for module in model.modules() if isinstance(module, m.Embeddings)]
+    return list(dict.fromkeys(table for module in embeddings for table in getattr(module, name).parameters()))
+
+
+def _has_layout(model: Electra) -> bool:
+    """Whether the weights come from a run that held it."""
+    return not any(table[:, : _position_units(model) + 1].any() for table in _tables(model, "word"))
+
+
 def _hold_layout(model: Electra) -> None:
     """Positions and segments never change, and words stay out of their units."""
-    tables, kept = model.generator.encoder.embeddings, _position_units(model) + 1
-    tables.position.requires_grad_(False)
-    tables.segment.requires_grad_(False)
-    tables.word.weight.register_hook(lambda gradient: F.pad(gradient[:, kept:], (kept, 0)))
+    kept = _position_units(model) + 1
+    for table in _tables(model, "position") + _tables(model, "segment"):
+        table.requires_grad_(False)
+    for table in _tables(model, "word"):
+        table.register_hook(lambda gradient: F.pad(gradient[:, kept:], (kept, 0)))
+        model.rates[table] = _WORD_RATE
+
+
+def _sinusoids(frequencies: Tensor, like: Tensor) -> Tensor:
+    angles = torch.arange(len(like))[:, None] * frequencies
+    waves = 0.36 * torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
+    return F.pad(waves, (0, like.shape[1] - waves.shape[1]))
+
+
+def _with_more_positions(known: Tensor, table: Tensor) -> Tensor:
+    """The recipe's sinusoids go on. After any other positions come the table's initial values."""
+    if not known[:, -1].any():
+        cosines, sines = known[1, : int(known.any(0).sum())].view(-1, 2).T
+        table = _sinusoids(sines.atan2(cosines), table)
+    return torch.cat([known, table[len(known) :]])
 
 
 @torch.no_grad()
 def _give_head_start(model: Electra, corpus: Corpus) -> None:
     """Initial values that do what a new network would spend thousands of steps finding."""
     generator, units = model.generator, _position_units(model)
-    tables, width = generator.encoder.embeddings, model.config.embedding_size
     frequencies = 0.9 * math.pi * max(200, corpus.length / 2) ** -torch.linspace(0, 1, units // 2)
-    angles = torch.arange(len(tables.position.weight))[:, None] * frequencies
-    tables.position.weight.zero_()[:, :units] = 0.36 * torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
-    tables.segment.weight.zero_()[:2, units] = torch.tensor([-0.3, 0.3])
-    tables.word.weight.mul_(10)[:, : units + 1] = 0
-    generator.lm_norm.weight.fill_(3.4 / math.sqrt(width))  # or such words would drown the bias
+    for table in filter(torch.any, _tables(model, "position")):  # one that starts at 0 is a correction to another
+        table.copy_(_sinusoids(frequencies, table))
+    for table in filter(torch.any, _tables(model, "segment")):
+        table.zero_()[:2, units] = torch.tensor([-0.3, 0.3])
+    for table in _tables(model, "word"):
+        table.mul_(10)[:, : units + 1] = 0
+    generator.lm_norm.weight.fill_(3.4 / math.sqrt(model.config.embedding_size))  # or such words would drown the bias
     counts = corpus.token_counts(len(generator.lm_bias)) + 1
     generator.lm_bias.copy_((counts / counts.sum()).log())
     _aim_at_neighbours(generator.encoder, frequencies)
@@ -618,15 +665,12 @@ def _give_head_start(model: Electra, corpus: Corpus) -> None:
         _aim_at_copies(model.discriminator.encoder, frequencies)
 
 
-def _heads(encoder: Encoder, layer: int) -> Tensor:
+def _heads(encoder: Any, layer: int) -> Tensor:
     """A view of the layer's weights: [query, key or value; head; its units; hidden]."""
-    config = encoder.config
-    return encoder.get_parameter(f"layers.{layer}.qkv.weight").view(
-        3, config.num_attention_heads, -1, config.hidden_size
-    )
+    return encoder.layers[layer].qkv.weight.view(3, encoder.config.num_attention_heads, -1, encoder.config.hidden_size)
 
 
-def _aim_at_neighbours(encoder: Encoder, frequencies: Tensor) -> None:
+def _aim_at_neighbours(encoder: m.Encoder, frequencies: Tensor) -> None:
     """Two heads of each layer look one token left and right: the query reads the position, turned by one step."""
     units = 2 * len(frequencies)
     if isinstance(encoder.project, nn.Linear):
@@ -643,25 +687,28 @@ def _aim_at_neighbours(encoder: Encoder, frequencies: Tensor) -> None:
             keys[head, :units] = gain * torch.eye(units, keys.shape[2])
 
 
-def _aim_at_copies(encoder: Encoder, frequencies: Tensor) -> None:
+def _aim_at_copies(encoder: Any, frequencies: Tensor) -> None:
     """One head marks the words that the other segment has too. One of the next layer looks widely round each token."""
     units, config, head = 2 * len(frequencies), encoder.config, _heads(encoder, 0)[:, 0]
     size, words = head.shape[1], min(config.embedding_size, config.hidden_size) - units - 1
-    head[:2] = 0
-    head[:2, :, units + 1 :] = (
-        torch.eye(size, config.hidden_size - units - 1) * (13.5 * size**0.5 / min(size, words)) ** 0.5
-    )
-    head[2, 0, units] = 1  # it takes its copies' mean segment from its own, which leaves 0 if they agree
-    encoder.get_parameter("layers.0.attention_out.weight")[units, 0] = -1
+    gain = (13.5 * size**0.5 / min(size, words)) ** 0.5
+    head[:2] = 0  # query and key both read the word, so a token attends to its own copies
+    head[:2, :, units + 1 :] = gain * torch.eye(size, config.hidden_size - units - 1)
+    # The head averages their segments, and that is subtracted from the token's own. Copies on its own side leave 0.
+    head[2, 0, units] = 1
+    encoder.layers[0].attention_out.weight[units, 0] = -1
     if len(encoder.layers) > 1:
         _heads(encoder, 1)[:2, 0, :units] *= (frequencies < 0.2).repeat_interleave(2)[:, None]
 
 
-# ---- Metrics ---------------------------------------------------------------------------------------------------------
+# ---- Evaluation ------------------------------------------------------------------------------------------------------
+
+_EVAL_TOKENS = 2**20  # an evaluation reads a fixed sample of at most this many held-out positions
+_AUC_BINS = 4096
 
 
 def _add(sums: dict[str, Tensor], metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: sums[name] + pair if sums else pair.double() for name, pair in metrics.items()}
+    return {name: sums.get(name, 0) + pair.double() for name, pair in metrics.items()}
 
 
 def _with_constant_guess(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -681,9 +728,8 @@ def _show_sample(ids: Tensor, corrupted: Tensor, calls: Tensor, corpus: Corpus) 
             old, new = map(corpus.tokenizer.id_to_token, (original, shown))
             words.append(f"{old if shown == original else f'[{old}>{new}]'}{'*' * (call > 0)}")
     legend = "[original>replacement], * if called replaced" if calls.any() else "[original>guess]"
-    say(
-        textwrap.fill(f"sample ({legend}): {' '.join(words[:48])}", 100, subsequent_indent="  ", break_on_hyphens=False)
-    )
+    text = f"sample ({legend}): {' '.join(words[:48])}"
+    say(textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False))
 
 
 def _histogram(calls: Tensor, replaced: Tensor, real: Tensor) -> Tensor:
@@ -693,7 +739,7 @@ def _histogram(calls: Tensor, replaced: Tensor, real: Tensor) -> Tensor:
     return counts.index_add_(0, (bins + _AUC_BINS * replaced).flatten(), real.flatten().double()).view(2, -1)
 
 
-def evaluate(model: Electra, corpus: Corpus, job: Job[Settings], micro: int) -> dict[str, float] | None:
+def evaluate(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, float] | None:
     """Held-out metrics, on the same rows and masks every time and for every seed. None if told to stop on the way."""
     metrics = _evaluate_on(corpus.valid, model, corpus, job, micro)
     for folder, shards in corpus.valid_parts.items():
@@ -706,26 +752,33 @@ def evaluate(model: Electra, corpus: Corpus, job: Job[Settings], micro: int) -> 
     return metrics
 
 
+def _spot_check(model: Electra, corpus: Corpus, job: Job, micro: int) -> dict[str, float]:
+    """A few held-out rows, or else training rows, tell which checkpoint is healthy."""
+    rows = min(micro, math.ceil(2**12 / corpus.length / job.world))
+    metrics = _evaluate_on(corpus.valid if corpus.valid.rows else corpus.train, model, corpus, job, rows, 2**12) or {}
+    return {"loss": metrics["gen_loss"], "auc": metrics.get("disc_auc", 0.5)}
+
+
 @torch.no_grad()
 def _evaluate_on(
-    shards: Shards, model: Electra, corpus: Corpus, job: Job[Settings], micro: int
+    shards: Shards, model: Electra, corpus: Corpus, job: Job, micro: int, tokens: int = _EVAL_TOKENS
 ) -> dict[str, float] | None:
-    rows = range(min(shards.rows, max(1, _EVAL_TOKENS // corpus.length)))
-    firsts = range(0, max(1, len(rows)), micro * job.world)
-    batches = [load_batch(corpus, shards, rows[i + job.rank * micro :][:micro], micro, job, 0) for i in firsts]
+    rows, batches = range(min(shards.rows, max(1, tokens // corpus.length))), []
+    for first in range(0, max(1, len(rows)), micro * job.world):
+        mine = rows[first + job.rank * micro :][:micro]
+        batches.append(model.mask(corpus.special, *read_rows(corpus, shards, mine, micro, job, seed=0)))
     totals = job.add_up(torch.stack([model.totals(batch) for batch in batches]).sum(0)) / (len(batches) * job.world)
     sums: dict[str, Tensor] = {}
     histogram = torch.zeros(2, _AUC_BINS, dtype=torch.float64, device=job.device)
     for batch in batches:
-        if job.should_stop():
+        if tokens == _EVAL_TOKENS and job.should_stop():
             return None
-        with job.autocast(), torch.compiler.set_stance("force_eager"):  # too brief to repay a compile of its own
-            loss, _, calls, corrupted = model.eval()(batch, totals)
+        with job.autocast(), m.evaluating(model):
+            loss, calls, corrupted = model(batch, totals)
         sums = _add(sums, {"loss": mean_over(loss)} | model.metrics)
         histogram += _histogram(calls, corrupted != batch.ids, batch.real)
-        if batch is batches[0] and shards is corpus.valid:
+        if batch is batches[0] and shards is corpus.valid and tokens == _EVAL_TOKENS:
             _show_sample(batch.ids[0], corrupted[0], calls[0], corpus)
-    model.train()
     metrics = job.means(_with_constant_guess({name: job.add_up(pair) for name, pair in sums.items()}))
     if "replaced_rate" in metrics:
         kept, replaced = job.add_up(histogram)
@@ -733,10 +786,10 @@ def _evaluate_on(
     return metrics
 
 
-def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_steps: int) -> None:
+def _warn_if_stuck(metrics: dict[str, float], step: int, args: Settings) -> None:
     """Look at the first log line past twice the warm-up, and again whenever the steps have doubled."""
-    start = 2 * max(warmup_steps, 25)
-    due = (before // start).bit_length() < (step // start).bit_length()
+    start = 2 * max(args.warmup_steps, 150 if args.recipe == "fast" else 25)
+    due = (max(0, step - args.log_interval) // start).bit_length() < (step // start).bit_length()
     if due and "disc_constant_loss" in metrics and metrics["disc_loss"] > 0.99 * metrics["disc_constant_loss"]:
         say(
             f"warning: at step {step} the discriminator is within 1% of a constant guess. That is normal for the "
@@ -745,275 +798,315 @@ def _warn_if_stuck(metrics: dict[str, float], before: int, step: int, warmup_ste
         )
 
 
+# ---- Faster forms of the step ----------------------------------------------------------------------------------------
+
+_Update = Callable[..., dict[str, Tensor]]  # from step_inputs to metrics
+
+
+def _choose_kernels(model: Electra, corpus: Corpus, job: Job) -> None:
+    """Each kernel is compared with its plain form, and steps aside alone if it differs."""
+    args, device, vocab = job.args, job.device, model.config.vocab_size
+
+    def compare_masking() -> None:
+        ids, noise = read_rows(corpus, corpus.train, range(8), 8, job, seed=0)[:2]
+        inputs = (ids, noise[:, :2], corpus.special, args.mask_prob, args.replace_prob)
+        if not all(map(torch.equal, m.fused_mask_tokens(*inputs), model.mask_tokens(*inputs))):
+            raise ArithmeticError("it chooses other tokens")
+
+    def compare_heads() -> None:
+        logits = 3 * args.temperature * torch.randn(2, 16, vocab, device=device)
+        logits = F.pad(logits, (0, -vocab % m.VOCAB_BLOCK), value=-math.inf).to(job.dtype).requires_grad_()
+        targets = torch.stack([logits[0].argmax(-1), torch.randint(vocab, (16,), device=device)])
+        inputs = (logits, targets, torch.rand(2, 16, device=device), args.temperature, args.disallow_correct)
+        fused, plain = m.fused_loss_and_sample(*inputs), model.loss_and_sample(*inputs)
+        m.require_same(fused[0], plain[0], [logits], job.dtype)
+        if (torch.stack(fused[1:]) != torch.stack(plain[1:])).sum() > 3:  # rounding may tip a sample or two
+            raise ArithmeticError("it picks other tokens")
+
+    job.choose_kernels(model, corpus.length)
+    if job.may_fuse("masking", compare_masking):
+        model.mask_tokens = m.fused_mask_tokens
+    if job.may_fuse("head", compare_heads):
+        model.loss_and_sample = m.fused_loss_and_sample
+
+
+def _effects(update: _Update, inputs: list[Tensor], optimizer: m.Optimizer, job: Job) -> dict[str, Tensor]:
+    """What one step returns, and by how much it changes each tensor. It is then undone."""
+    state = optimizer.tensors()
+    before = {name: [x.to("cpu", copy=True) for x in tensors] for name, tensors in state.items()}
+    job.seed_dropout(0)
+    optimizer.loss_scale.fill_(1)  # a step that overflowed would be skipped, and show nothing
+    found = {name: x.to("cpu", copy=True) for name, x in update(*inputs).items() if name in ("loss", "grad_norm")}
+    for name, tensors in state.items():
+        pairs = list(zip(tensors, before[name], strict=True))
+        found[f"change in the {name}"] = torch.stack([(x.cpu() - old).double().norm() for x, old in pairs])
+        for x, old in pairs:
+            x.copy_(old)
+    return found
+
+
+def _require_like(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> None:
+    for name in expected:
+        if m.difference(actual[name].nan_to_num(0, 0, 0), expected[name].nan_to_num(0, 0, 0)) > tolerance:
+            raise ArithmeticError(f"its {name} differs")
+
+
+def _tuned(update: _Update, model: Electra, optimizer: m.Optimizer, examples: list[list[Tensor]], job: Job) -> _Update:
+    """The same step, compiled and replayed as one CUDA graph, where each of those does what the step did before."""
+    inputs, other_inputs = examples
+    if job.cuda if job.args.compile is None else job.args.compile:  # on a CPU, compiling saves memory but little time
+        eager = _effects(update, inputs, optimizer, job)
+        job.compile(model)
+        compiled = _effects(update, inputs, optimizer, job)
+        other_masks = job.cuda and (model.config.hidden_dropout_prob or model.config.attention_probs_dropout_prob)
+        if not job.agrees("the compiled step", lambda: _require_like(compiled, eager, 0.3 if other_masks else 0.05)):
+            torch.compiler.set_stance("force_eager")
+    if job.args.no_cuda_graph or not job.has_graphs:
+        return update
+
+    for _ in range(12 if job.world > 1 else 3):  # until all is allocated, and DDP has ended its timings
+        launched = _effects(update, other_inputs, optimizer, job)
+    graph, outputs, pulse = torch.cuda.CUDAGraph(), {}, torch.zeros(1, device=job.device)
+
+    def capture(*inputs: Tensor) -> dict[str, Tensor]:
+        # "thread_local", since NCCL's watchdog goes on asking about earlier work.
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            outputs.update(update(*inputs))
+        return {}
+
+    def replay(*new_inputs: Tensor) -> dict[str, Tensor]:
+        for place, x in zip(inputs, new_inputs, strict=True):
+            place.copy_(x)
+        graph.replay()
+        job.add_up(pulse)  # NCCL's watchdog sees nothing in a graph. It times this out if the replay hangs
+        return dict(outputs)
+
+    if reason := job.first_failure(lambda: _effects(capture, inputs, optimizer, job)):  # which keeps its memory
+        raise UserError(f"the step can't be captured as a CUDA graph ({reason}); pass --no_cuda_graph")
+    replayed = _effects(replay, other_inputs, optimizer, job)
+    if not job.agrees("the CUDA graph", lambda: _require_like(replayed, launched, 0.02)):  # atomic additions vary
+        return update
+    say("one CUDA graph a step")
+    return replay
+
+
 # ---- Training --------------------------------------------------------------------------------------------------------
 
 
-def _update(
-    network: Any, optimizer: Optimizer, batch: Batch, micro: int, lr: float | Tensor, job: Job[Settings]
-) -> dict[str, Tensor]:
-    """One step on this rank's share of the global batch. Returns its metrics, the gradient's norm and the tokens."""
-    model = getattr(network, "module", network)  # inside DDP, if there are several ranks
-    totals = job.add_up(model.totals(batch))  # the losses average over the global batch, however it is divided
-    sums: dict[str, Tensor] = {}
-    step_loss = torch.zeros((), device=job.device)
-    for part in job.passes(network, batch.split(micro)):
-        with job.autocast():
-            loss = network(part, totals / job.world)[0]  # since DDP averages the ranks' gradients
-        (loss * optimizer.loss_scale).backward()
-        step_loss += loss.detach()
-        sums = _add(sums, model.metrics)
-    norm = optimizer.step(lr)
-    return {"loss": mean_over(step_loss), **_with_constant_guess(sums), "grad_norm": norm, "tokens": totals[1].double()}
+def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str, Any]) -> None:
+    args, size, last = job.args, run.settings["global_batch_size"], job.args.num_train_steps
+    micro = job.micro_batch(size, model.config, corpus.length)  # rows in one forward pass
+    optimizer = m.Optimizer(model, args, job.dtype == torch.float16, model.rates, muon=args.optimizer == "muon")
+    if run.state:
+        model.load_state_dict(run.state["model"])
+        optimizer.load_state_dict(run.state)
+    ddp: Any = DistributedDataParallel(model, gradient_as_bucket_view=True) if job.world > 1 else model
+
+    def update(lr: Tensor, *rows: Tensor) -> dict[str, Tensor]:
+        batch = model.mask(corpus.special, *rows)
+        totals = job.add_up(model.totals(batch))  # the losses average over the global batch, however it is divided
+        parts, sums = list(batch.split(micro)), dict[str, Tensor]()
+        for part in parts:
+            with ddp.no_sync() if job.world > 1 and part is not parts[-1] else nullcontext():
+                with job.autocast():
+                    loss = ddp(part, totals / job.world)[0]  # DDP averages the ranks' gradients
+                (loss * optimizer.loss_scale).backward()
+            sums = _add(sums, {"loss": mean_over(loss * len(parts))} | model.metrics)
+        return _with_constant_guess(sums) | {"grad_norm": optimizer.step(lr), "tokens": totals[1].double()}
+
+    def save(step: int) -> None:
+        if step > run.saved_step:
+            state = {"model": model.state_dict()} | optimizer.state_dict()
+            run.save(state, held_out=_spot_check(model, corpus, job, micro))
+
+    with m.memory_advice("--batch_size", micro):
+        take_step = _warm_up(update, ddp, optimizer, corpus, micro, job, run, contents)
+        flops = model.flops_per_token(corpus.length, args.mask_prob)
+        with job.catching_signals():
+            for step in range(run.saved_step, last + 1):
+                stop = job.should_stop()
+                if step == last:
+                    corpus.verified()
+                if stop or step % args.save_interval == 0 or step == last:
+                    save(step)
+                if stop or not _validate(model, corpus, step, micro, job, run):
+                    save(step)
+                    run.stop()
+                if step < last:
+                    job.seed_dropout(step)
+                    lr = m.learning_rate(step, args.lr, args.warmup_steps, last)
+                    metrics = take_step(*step_inputs(corpus, step, lr, size, micro, job))
+                    norm, tokens = metrics.pop("grad_norm"), metrics.pop("tokens")
+                    if line := run.record(metrics, lr, norm, tokens, tokens * flops):
+                        _warn_if_stuck(line, step + 1, args)
 
 
-def _step_inputs(
-    corpus: Corpus, step: int, lr: float, global_batch: int, micro: int, job: Job[Settings]
-) -> list[Tensor]:
-    """The rate, and this rank's share of a step's rows, filled up to whole passes so that shapes never change."""
-    share = math.ceil(global_batch / job.world)
-    places = range(step * global_batch, (step + 1) * global_batch)[job.rank * share :][:share]
-    rows = _read_rows(corpus, corpus.train, places, share + -share % micro, job, job.args.seed)
-    return [torch.full((), lr, dtype=torch.float64, device=job.device).float(), *rows]
-
-
-def _choose_kernels(model: Electra, corpus: Corpus, job: Job[Settings]) -> None:
-    args, ids = job.args, job.to_device(corpus.train.read(corpus.train.shuffled(range(8), 0)))
-    job.choose_kernels(
-        model,
-        corpus.length,
-        lambda: compare_masking(ids, corpus.special, args.mask_prob, args.replace_prob),
-        lambda: compare_heads(model.config.vocab_size, args.temperature, args.disallow_correct, job.device, job.dtype),
-    )
-
-
-@contextmanager
-def _tuned_step(
-    model: Electra, optimizer: Optimizer, corpus: Corpus, global_batch: int, micro: int, job: Job[Settings]
-) -> Iterator[Callable[..., dict[str, Tensor]]]:
-    """Masking and _update as one function of _step_inputs: fused, compiled and replayed as far as the job allows."""
-    args = job.args
-    sample = load_batch(corpus, corpus.train, range(micro), micro, job, args.seed)
+def _warm_up(
+    update: _Update, ddp: Any, optimizer: m.Optimizer, corpus: Corpus, micro: int, job: Job, run: Run, contents: Any
+) -> _Update:
+    """Choose the kernels, start the log, and return the fastest form of `update`. No weight changes."""
+    args, model, size = job.args, getattr(ddp, "module", ddp), run.settings["global_batch_size"]
     _choose_kernels(model, corpus, job)
-    if should_compile(job):
-        job.compile(model)
+    row = model.mask(corpus.special, *read_rows(corpus, corpus.train, range(1), 1, job, seed=0))
 
-    def make_step() -> Callable[..., dict[str, Tensor]]:
-        network = job.parallel(model, lambda ddp: ddp(sample, model.totals(sample))[0])
-        return lambda lr, *rows: _update(network, optimizer, _mask_rows(corpus.special, job, *rows), micro, lr, job)
+    def rehearse(network: nn.Module) -> Tensor:
+        return network(row, model.totals(row))[0]
 
-    examples = [_step_inputs(corpus, step, args.lr / 2**step, global_batch, micro, job) for step in (0, 1)]
-    wanted = job.has_graphs and not args.no_cuda_graph
-    with (
-        job.replaying(make_step, optimizer, *examples) if wanted else nullcontext((make_step(), False)) as (step, graph)
-    ):
-        say(f"{job.describe()}, {'one CUDA graph a step' if graph else 'no CUDA graph'}, {micro} rows a pass")
-        yield step
-
-
-def should_compile(job: Job[Settings]) -> bool:
-    """On a CPU, compiling saves memory but no time."""
-    return job.device.type == "cuda" if job.args.compile is None else job.args.compile
+    job.settle(ddp, rehearse)
+    say(f"{job.describe()}, {micro} rows a pass")
+    examples = [step_inputs(corpus, step, args.lr / 2**step, size, micro, job) for step in (0, 1)]
+    update = _tuned(update, model, optimizer, examples, job)
+    judged = ["disc_loss", "disc_constant_loss", "disc_auc"] if model.discriminator else ["gen_accuracy", "lr"]
+    chance = max(1, args.gen_weight) * math.log(model.config.vocab_size)
+    chance += args.disc_weight * math.log(2) if model.discriminator else 0
+    columns = ["loss", "gen_loss", *judged, "grad_norm"]
+    run.begin(model, optimizer, args.num_train_steps, contents, columns, chance, rehearse)
+    return update
 
 
-def train(model: Electra, corpus: Corpus, job: Job[Settings], run: Run, contents: dict[str, Any]) -> None:
+def _validate(model: Electra, corpus: Corpus, step: int, micro: int, job: Job, run: Run) -> bool:
+    """Log the held-out metrics if they are due, as they are at step 0 of a saved model. False if told to stop."""
     args = job.args
-    global_batch, last = run.settings["global_batch_size"], args.num_train_steps
-    micro = job.micro_batch(global_batch, model.config, corpus.length)
-    rates = {name: _WORD_RATE for name, _ in model.named_parameters() if "word" in name and _has_head_start(args)}
-    optimizer = Optimizer(model, args, job.dtype == torch.float16, rates, muon=args.optimizer == "muon")
-    flops = model.flops_per_token(corpus.length, args.mask_prob)
-    columns = ["loss", "gen_loss", "gen_accuracy", "lr", "grad_norm"]
-    if model.discriminator:
-        columns[2:4] = ["disc_loss", "disc_constant_loss", "disc_auc"]
-    _announce(model, corpus, global_batch, args)
-    evaluating = args.do_eval and corpus.valid.rows
-    continued = (args.init_discriminator or args.init_generator) and not run.saved_step
-    with memory_advice("--batch_size", micro):
-        before = evaluate(model, corpus, job, micro) if evaluating and continued else None
-
-    def validate(step: int) -> None:
-        if step == 0 and before:
-            run.log(0, "valid", before)
-        elif step > 0 and evaluating:
-            run.log(step, "valid", evaluate(model, corpus, job, micro) or run.stop())
-
-    with (
-        memory_advice("--batch_size", micro),
-        _tuned_step(model, optimizer, corpus, global_batch, micro, job) as take_step,
-        job.catching_signals(),
-        suppress(Stopped),
-    ):
-        for step in run.steps(job, model, optimizer, last, contents, columns):
-            if step % args.eval_interval == 0:
-                validate(step)
-            lr = learning_rate(step, args.lr, args.warmup_steps, last)
-            metrics = take_step(*_step_inputs(corpus, step, lr, global_batch, micro, job))
-            norm, tokens = metrics.pop("grad_norm"), metrics.pop("tokens")
-            if line := run.record(metrics, lr, norm, tokens, tokens * flops):
-                patience = max(args.warmup_steps, 150 * _is_fast(args))
-                _warn_if_stuck(line, step - step % args.log_interval, step + 1, patience)
-        validate(last)
-        run.finish()
-        say(f"finished: {run.folder}")
-
-
-def _announce(model: Electra, corpus: Corpus, global_batch: int, args: Settings) -> None:
-    last, parameters = args.num_train_steps, sum(p.numel() for p in model.parameters())
-    epochs = last * global_batch / corpus.train.rows
-    say(f"{parameters:,} parameters; {last:,} steps of {global_batch} x {corpus.length} tokens, {epochs:.3g} epochs")
-    weights = args.data_weights or corpus.train.sizes
-    for folder, rows, weight in zip(corpus.valid_parts, corpus.train.sizes, weights, strict=False):
-        share = weight / sum(weights)
-        say(f"{folder}: {rows:,} rows, {share:.1%} of those drawn, {share * last * global_batch / rows:.3g} epochs")
-    if corpus.repeated:
-        say("warning: --data names a folder twice; to draw more of its rows, name it once and give --data_weights")
-    if args.warmup_steps >= last:
-        say(f"note: the run ends within its {args.warmup_steps:,} steps of warm-up; consider a lower --warmup_steps")
+    due = step == args.num_train_steps or (step % args.eval_interval == 0 and (step > 0 or m.start_names(args)))
+    if not (due and args.do_eval and corpus.valid.rows):
+        return True
+    if metrics := evaluate(model, corpus, job, micro):
+        run.log(step, "valid", metrics)
+    return bool(metrics)
 
 
 # ---- The command -----------------------------------------------------------------------------------------------------
 
 
-def with_recipe_of(state: dict[str, Any], args: _AnySettings) -> _AnySettings:
-    """The settings under which a checkpoint was trained, for scoring it on any --data."""
-    saved = {"recipe": "paper"} | state["settings"]
-    return replace(args, **{name: saved[name] for name in recipe_of(args).keys() & saved.keys() - {"data_weights"}})
+def check_plan(model: Electra, corpus: Corpus, rows: int, args: Settings) -> None:
+    """Say what a new run will do, and refuse what nobody means. `rows` is its global batch."""
+    steps, weights = args.num_train_steps, args.data_weights or corpus.train.sizes
+    parameters, drawn = sum(p.numel() for p in model.parameters()), steps * rows
+    epochs = drawn / corpus.train.rows
+    say(f"{parameters:,} parameters; {steps:,} steps of {rows} x {corpus.length} tokens, {epochs:.3g} epochs")
+    for (folder, manifest), held, weight in zip(corpus.manifests.items(), corpus.train.sizes, weights, strict=True):
+        share, counts = weight / sum(weights), manifest.get("counts", {})
+        if len(weights) > 1:
+            say(f"{m.printable(folder)}: {held:,} rows, {share:.1%} of those drawn, {share * drawn / held:.3g} epochs")
+        if share * drawn > 1000 * held and "num_train_steps" not in args.given:
+            raise UserError(
+                f"{steps:,} steps would go through {folder} {share * drawn / held:,.0f} times, and only learn it by "
+                f"heart; give more text, or --num_train_steps ({math.ceil(40 * held / share / rows):,} are 40 epochs)"
+            )
+        allowed = args.allow_unknown or manifest.get("allow_unknown", False)
+        m.require_coverage(counts, folder, allowed)
 
 
-def _saved_model(file: Path, state: dict[str, Any], args: Settings, kind: _Kind) -> tuple[Settings, Corpus, Electra]:
-    """A checkpoint's model, under its own settings."""
-    saved = {name: x for name, x in state["settings"].items() if name not in ("script", "data", "data_weights")}
-    if state["settings"]["script"] != "pretrain_electra" or not saved.keys() <= vars(args).keys():
-        raise UserError(f"{args.output_dir} is another script's run; evaluate it with the script that trained it")
-    for name in (
-        vars(args).keys() - Settings.__dataclass_fields__.keys()
-    ):  # another script's flags may choose its `kind`
-        if name in recipe_of(args) and saved.get(name) != recipe_of(args)[name]:
-            raise UserError(f"{args.output_dir} holds a run with {name} = {saved.get(name)}; repeat that")
-    args = with_recipe_of(state, args)
-    corpus, model = Corpus(args), kind(configs_in(state, file), args)
-    if parse_tokenizer(state["tokenizer"], file).get_vocab() != corpus.tokenizer.get_vocab():
-        raise UserError(f"{file} has another vocabulary than the shards; give the --data that it was trained on")
-    if corpus.length > model.config.max_position_embeddings:
-        raise UserError(f"{file} has {model.config.max_position_embeddings} positions; give --data with shorter rows")
-    model.load_state_dict(state["model"])
-    return args, corpus, model
-
-
-def _evaluate_run(args: Settings, corpus: Corpus, kind: _Kind) -> None:
-    """--do_eval alone: the newest checkpoint, or else the model to start from. It only reads, so a run may go on."""
-    state: dict[str, Any] = {}
-    if file := newest_checkpoint(args.output_dir):
-        state = read_checkpoint(file, verify=False)
-        args, corpus, model = _saved_model(file, state, args, kind)
-    elif args.init_discriminator or args.init_generator:
-        model = build_model(args, corpus, kind)[0]
-    else:
-        raise UserError(
-            f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init_*"
-        )
-    print_evaluation(model, corpus, Job(args), state, PRESETS[args.model_name].global_batch_size)
-
-
-def print_evaluation(model: Electra, corpus: Corpus, job: Job[Settings], state: dict[str, Any], rows: int) -> None:
-    """`state` is the model's checkpoint, if it has one, and `rows` the default global batch."""
+def print_evaluation(model: Electra, corpus: Corpus, job: Job, state: dict[str, Any], rows: int) -> None:
+    """--do_eval alone only reads, so a run may go on. `state` is any checkpoint, and `rows` the default batch."""
+    if not corpus.valid.rows:
+        raise UserError("the shards have no held-out rows to evaluate; prepare_data.py takes --valid_input")
+    if state:
+        if m.parse_tokenizer(state["tokenizer"], job.args.output_dir).get_vocab() != corpus.tokenizer.get_vocab():
+            raise UserError(f"{job.args.output_dir} has another vocabulary than the shards; give --data like its own")
+        if corpus.length > (positions := model.config.max_position_embeddings):
+            raise UserError(f"{job.args.output_dir} has {positions} positions; give --data with shorter rows")
+        model.load_state_dict(state["model"])
     job.choose_dtype(state, cpu_bfloat16=True)
-    _choose_kernels(model, corpus, job)
+    _choose_kernels(model.to(job.device), corpus, job)
     micro = job.micro_batch(job.global_batch(rows), model.config, corpus.length)
-    with memory_advice("--batch_size", micro):
-        metrics = evaluate(model.to(job.device), corpus, job, micro)
+    with m.memory_advice("--batch_size", micro):
+        metrics = evaluate(model, corpus, job, micro)
     record = {name: x if math.isfinite(x) else None for name, x in (metrics or {}).items()}
-    say(
-        json.dumps({"step": state.get("step", 0), "split": "valid", **record})
-        if metrics
-        else "stopped by --max_minutes"
-    )
-
-
-def check_held_out(corpus: Corpus, args: Settings) -> None:
-    if args.do_eval and not corpus.valid.rows:
-        remedy = "prepare_data.py takes --valid_input, and holds text out by itself from 20 documents on"
-        if not args.do_train:
-            raise UserError(f"the shards have no held-out rows to evaluate; {remedy}")
-        say(f"note: the shards have no held-out rows, so there is no evaluation; {remedy}")
+    line = {"step": state.get("step", 0), "split": "valid", **record}
+    say(json.dumps(line) if record else "stopped by --max_minutes")
 
 
 def pretrain(args: Settings, kind: _Kind = Electra) -> None:
     """Start, resume or evaluate the run that the settings describe."""
-    corpus = Corpus(args)
-    check_held_out(corpus, args)
+    state = m.newest_state(args.output_dir)  # a resumed run needs only that
+    if not (args.do_train or state or m.start_names(args)):
+        raise UserError(f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init")
+    starts = {} if state else _load_starts(args)
+    args = _going_on(args, starts) if starts else m.as_begun(args, state, "pretrain_electra")
+    corpus, job, rows = Corpus(args), Job(args), PRESETS[args.model_name].global_batch_size
+    if state:
+        configs = m.configs_in(state, args.output_dir)
+        model = kind({part: m.with_dropout(config, args) for part, config in configs.items()}, args)
+    else:  # before its folder is made, so that a mistake leaves nothing
+        model = build_model(args, corpus, starts, kind)
     if not args.do_train:
-        return _evaluate_run(args, corpus, kind)
+        return print_evaluation(model, corpus, job, state, rows)
+    if not state:
+        sized = {"num_train_steps", "global_batch_size", "num_accumulated"} & {*args.given} or m.start_names(args)
+        if args.model_name in ("base", "large") and corpus.length < 512 and not sized:
+            raise UserError(
+                f"{args.model_name} is meant for rows of 512 tokens, and sees too few on rows of {corpus.length}; "
+                "make the shards with --max_seq_length 512, or give --global_batch_size or --num_train_steps"
+            )
+        check_plan(model, corpus, job.global_batch(rows), args)
+    if args.do_eval and not corpus.valid.rows:
+        say("note: the shards have no held-out rows, so there is no evaluation; prepare_data.py takes --valid_input")
 
-    # A resumed run needs only its checkpoint. A new one is built before its folder, so that a mistake leaves nothing.
-    job = Job(args)
-    model, info = (None, {}) if list_checkpoints(args.output_dir) else build_model(args, corpus, kind)
-    global_batch = PRESETS[args.model_name].global_batch_size
-    run = Run.open(job, "pretrain_electra", corpus.train.fingerprint, global_batch, cpu_bfloat16=True)
-    if run.finished:
-        flags = "--init_generator" if args.objective == "mlm" else "--init_discriminator and --init_generator"
-        return say(
-            f"{run.folder} is finished, at step {run.saved_step}. To train further, start a new run with {flags}"
-        )
-    if model is None:
-        configs = {part: with_dropout(config, args) for part, config in configs_in(run.state, run.folder).items()}
-        model, info = kind(configs, args), run.state["info"]
-    card = {
-        "base_model": args.init_discriminator or args.init_generator,
-        "data": {"training rows": corpus.train.rows, "held-out rows": corpus.valid.rows, "row length": corpus.length},
-        "settings": {name: x for name, x in run.settings.items() if model.discriminator or "disc" not in name},
-    }
+    start = m.start_of(args, state, lambda: list((starts or _load_starts(args)).values()))
+    with _dry_run(model, corpus, job) if args.dry_run else nullcontext():
+        run = Run.open(job, "pretrain_electra", corpus.train.fingerprint, rows, cpu_bfloat16=True, start=start)
+        if run.finished:
+            return say(f"{run.folder} is finished, at step {run.saved_step}. To train further: --init {run.folder}")
+        if state:
+            run.require_same_weights(model)
+            if args.recipe == "fast" and len(state["optimizer"]) < len(list(model.parameters())):
+                _hold_layout(model)
+        train(model.to(job.device), corpus, job, run, _contents(model, corpus, starts, state))
+        run.finish()
+        say(f"finished: {run.folder}")
+
+
+def _contents(model: Electra, corpus: Corpus, starts: dict[str, SavedModel], state: dict[str, Any]) -> dict[str, Any]:
+    """What the checkpoints say of the model."""
+    lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
+    info = {"trained_length": max(lengths), "hub_model": m.hub_origin(starts.values())}
+    info["data"] = {"training rows": corpus.train.rows, "held-out rows": corpus.valid.rows, "row length": corpus.length}
     configs = model.configs
-    if _is_fast(args):  # it trains without dropout, but whoever fine-tunes its export should get the usual
+    if model.args.recipe == "fast":  # it trains without dropout, but whoever fine-tunes its export should get the usual
         usual: dict[str, Any] = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
         configs = {part: replace(config, **usual) for part, config in configs.items()}
-    train(model.to(job.device), corpus, job, run, checkpoint_contents(configs, corpus.tokenizer, info | card))
+    return m.checkpoint_contents(configs, corpus.tokenizer, state.get("info", info))
 
 
-@clean_exit()
+@contextmanager
+def _dry_run(model: Electra, corpus: Corpus, job: Job) -> Iterator[None]:
+    """Send the run to a scratch folder beside its own, stop it soon, and report from its log and its checkpoint."""
+    args, checkpoints = job.args, m.list_checkpoints(job.args.output_dir)
+    if not checkpoints:
+        m.require_free(args.output_dir)
+    parent = next(folder for folder in (args.output_dir, *args.output_dir.resolve().parents) if folder.exists())
+    with m.users_files(), tempfile.TemporaryDirectory(prefix=".dry-run-", dir=parent) as scratch:
+        folder = Path(job.gather(scratch)[0])
+        for file in checkpoints:
+            Path(scratch, file.name).symlink_to(file.resolve())
+        interval = 10 if job.cuda else 1
+        job.args = replace(args, output_dir=folder, log_interval=interval, do_eval=False, tensorboard=False)
+        votes, should_stop = iter(range(6 * interval)), job.should_stop
+        job.should_stop = lambda: should_stop() or next(votes, None) is None  # type: ignore[method-assign]
+        with suppress(m.Stopped):
+            yield
+        lines, state = m.read_log(folder)[-4:], m.newest_state(folder)
+        size = m.list_checkpoints(folder)[-1].stat().st_size
+        m.wait_for_ranks()
+    steps, rows = args.num_train_steps, state["settings"]["global_batch_size"]
+    tokens = state["tokens"] / state["step"]  # in a step, without padding
+    seconds = tokens / float(np.median([line["tokens_per_s"] for line in lines] or [math.nan]))
+    evaluations = math.ceil(steps / args.eval_interval) if args.do_eval else 0
+    evaluated = evaluations * min(corpus.valid.rows, _EVAL_TOKENS / corpus.length)
+    hours = seconds * (steps + evaluated / rows / 3) / 3600  # a forward pass is a third of a step
+    peak = torch.cuda.max_memory_reserved() if job.cuda else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    kept = min(args.max_saved_ckpt + 1, math.ceil(steps / args.save_interval))  # one is written before another goes
+    free = shutil.disk_usage(parent).free
+    flops = steps * tokens * model.flops_per_token(corpus.length, args.mask_prob)
+    say(f"the run: {steps * tokens:,.0f} tokens, {steps * rows / corpus.train.rows:.3g} epochs, {flops:.2e} FLOPs")
+    say(f"time: {seconds:.3g} seconds a step, {hours:.3g} hours in all\npeak memory: {peak / 1e9:.2f} GB a process")
+    say(f"disk: {kept * size / 1e9:.3g} GB for {kept} checkpoints; {free / 1e9:,.0f} GB are free")
+
+
+@m.clean_exit()
 def main(argv: list[str] | None = None) -> None:
     pretrain(read_settings(argv))
-
-
-# ---- For programs with a loop of their own ---------------------------------------------------------------------------
-
-
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    return as_namespace(read_settings(argv))
-
-
-def training_batch(corpus: Corpus, step: int, global_batch: int, micro: int, job: Job[Settings]) -> Batch:
-    return _mask_rows(corpus.special, job, *_step_inputs(corpus, step, 0.0, global_batch, micro, job)[1:])
-
-
-def train_step(
-    ddp: nn.Module, optimizer: Optimizer, batch: Batch, micro: int, lr: float, job: Job[Settings]
-) -> tuple[Tensor, Tensor]:
-    """One update. Returns sums for `summarise`, which may be added up over steps, and the gradient's norm."""
-    found = _update(ddp, optimizer, batch, micro, lr, job)
-    return _flat_sums(found, batch).where(found["grad_norm"].isfinite(), 0), found["grad_norm"]
-
-
-def _flat_sums(metrics: dict[str, Tensor], batch: Batch) -> Tensor:
-    slots, tokens = totals = torch.stack([batch.used.sum(), batch.real.sum()]).float()
-    names = ("gen_loss", "gen_accuracy", "disc_loss", "replaced_rate", "disc_precision")
-    gen, correct, disc, replaced, calls = (metrics.get(name, 0 * totals).float() for name in names)
-    return torch.stack([slots, gen[0], correct[0], tokens, disc[0], replaced[0], calls[1], calls[0]])
-
-
-def summarise(sums: Tensor, model: Electra) -> dict[str, float]:
-    """Add up every rank's sums, in place, and return the paper's metrics. What is undefined is NaN."""
-    torch.distributed.all_reduce(sums)
-    slots, gen_loss, correct, tokens, disc_loss, replaced, called, called_right = sums.cpu()
-    paper_loss = model.gen_weight * gen_loss / slots + model.disc_weight * disc_loss / tokens
-    metrics = {"loss": paper_loss, "gen_loss": gen_loss / slots, "gen_accuracy": correct / slots}
-    if model.discriminator:
-        rate = replaced / tokens
-        metrics |= {"disc_loss": disc_loss / tokens, "replaced_rate": rate}
-        metrics["disc_constant_loss"] = torch.special.entr(rate) + torch.special.entr(1 - rate)
-        metrics["disc_precision"] = called_right / called.clamp(min=1)
-        metrics["disc_recall"] = called_right / replaced.clamp(min=1)
-    return {name: float(value) for name, value in metrics.items()}
 
 
 if __name__ == "__main__":

@@ -1,145 +1,52 @@
-"""Words to tags: chunks, named entities or parts of speech, from CoNLL's columns.
+"""Words to tags: named entities, chunks or parts of speech.
 
     python baselines/finetune_tagging.py --backbone_path run --train_file train.txt --dev_file test.txt --output_dir out
-    python baselines/finetune_tagging.py --param_checkpoint dslim/bert-base-NER --predict_file new.txt --output_dir ner
+    python baselines/finetune_tagging.py --param_checkpoint out/model --predict_file sentences.txt --output_dir tagged
 
-A file has a word a line, its tag in the last column, and a blank line between sentences. The same command, run again,
-resumes. Copied elsewhere, it needs only model.py beside it.
+A tagged file is CoNLL's columns, CoNLL-U, a table with a header, or JSON Lines or Parquet with lists of words and tags.
+The same command, run again, resumes. Copied elsewhere, it needs these files beside it: model.py, prepare_data.py,
+finetune_squad.py, labelling.py, packing.py, table_files.py, tag_spans.py, tagged_files.py and task_scores.py.
 """
 
-import csv
 import itertools
+import math
 import re
 import sys
 import textwrap
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 from torch import Tensor, nn
 
-sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
-import model as m  # noqa: E402
-from model import UserError, flag, say  # noqa: E402
+sys.path[1:1] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]
+import labelling
+import packing
+import tag_spans
+import task_scores
+from tagged_files import Sentence, read_sentences
+
+import finetune_squad
+import model as m
+from model import UserError, flag, say
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(m.FinetuningSettings):
-    train_file: Path | None = flag(None, "tagged sentences to train on", free=True, group="the data")
-    dev_file: Path | None = flag(None, "tagged sentences to score", free=True)
-    predict_file: Path | None = flag(None, "sentences to tag; only their first column is read", free=True)
-    max_seq_length: int = flag(None, "tokens per row (default: 256)", m.LENGTH, also="--max_seq_len")
+class Settings(labelling.Settings):
+    word_column: str | None = flag(None, "its name, or its number from 1 (default: as the file shows)", free=True)
+    tag_column: str | None = flag(None, "the same, for the tags", free=True)
+    sentence_column: str | None = flag(None, "the same, for the sentences' ids", free=True)
+    tag_names: tuple[str, ...] | None = flag(None, "for tags that are numbers, from 0 on", free=True, metavar="TAG")
+    predict_format: Literal["sentences", "columns"] | None = flag(None, "of --predict_file, if unclear", free=True)
+    max_seq_length: int = flag(None, "tokens per row (default: the model's, or 256)", m.LENGTH, also="--max_seq_len")
+    bioes: bool = flag(False, "as in the paper, learn BIOES tags, and at each word's first piece only")
     epochs: float = 3.0
-
-
-# ---- Sentences -------------------------------------------------------------------------------------------------------
-
-_PREFIXED = re.compile(r"[OBI]|[BIESLUM]-.+")  # a bare E or S is more likely a plain tag
-
-
-class Sentence(NamedTuple):
-    words: list[str]
-    tags: list[str]  # empty if it has none
-    line: int  # of its first word
-
-
-def _columns(line: str, delimiter: str | None) -> list[str]:
-    if delimiter:
-        cells = next(csv.reader([line], delimiter=delimiter), [])
-    elif "\t" in line:  # a spreadsheet quotes every cell, or those that hold a quotation mark or a comma
-        cells = line.split("\t")
-        quoted = r'"([^"]|"")*"' if line.rstrip().endswith('"') else r'"(?=.*[,"].*"$)([^"]|"")+"'
-        cells = [x[1:-1].replace('""', '"') if re.fullmatch(quoted, x) else x for x in cells]
-    else:
-        cells = re.findall("[^ ]+", line)
-    cells = [cell.strip(" ") for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def read_sentences(path: Path, tagged: bool) -> list[Sentence]:
-    """Columns are set apart by tabs or spaces, or in a .csv file by commas or semicolons."""
-    text = m.read_text(path)
-    delimiter = max(",;\t", key=text.count) if ".csv" in path.name.lower() else None
-    lines = [(i, _columns(line, delimiter)) for i, line in enumerate(re.split("\r\n?|\n", text), 1)]
-    lines = [(i, [] if cells[:1] == ["-DOCSTART-"] else cells) for i, cells in lines]
-    filled = [(i, cells) for i, cells in lines if cells]
-    if not filled:
-        raise UserError(f"{path} holds no words; check the file")
-    usual = Counter(len(cells) for _, cells in filled).most_common(1)[0][0]
-    prefixed = tagged and sum(bool(_PREFIXED.fullmatch(cells[-1])) and cells[-1] != "O" for _, cells in filled)
-    prefixed = prefixed > sum(not _PREFIXED.fullmatch(cells[-1]) for _, cells in filled)
-    for i, cells in filled:
-        if len(cells) != max(usual, 1 + tagged) or not cells[0]:
-            fault = "a word with no tag" if tagged and len(cells) < max(usual, 2) else "other columns than most lines"
-            raise UserError(f"{path}, line {i}, has {fault}; write one word a line{', with its tag last' * tagged}")
-        if tagged and re.match("[BI]_", cells[-1]):
-            raise UserError(f"{path}, line {i}, has the tag {cells[-1]!r}; write a hyphen after each prefix, as in B-X")
-        if prefixed and not _PREFIXED.fullmatch(cells[-1]):
-            raise UserError(f"{path}, line {i}, has the tag {cells[-1]!r} among tags like B-X; mend or remove the line")
-    if not tagged and usual > 1:
-        say(f"note: only the first of the {usual} columns of {path} is read; running text needs a line for each word")
-    groups = (list(group) for has_word, group in itertools.groupby(lines, lambda line: bool(line[1])) if has_word)
-    return [Sentence([x[0] for _, x in group], [x[-1] for _, x in group if tagged], group[0][0]) for group in groups]
-
-
-# ---- Tags and spans --------------------------------------------------------------------------------------------------
-
-_SCHEMES = {"BIO": "BIIB", "BIOES": "BIES", "BILOU": "BILU", "BMES": "BMES", "IOE": "IIEE", "IOB1": "IIII"}
-Span = tuple[int, int, str]  # its first word, the word after its last, and its type
-
-
-def spans(tags: list[str]) -> list[Span]:
-    """By conlleval's rules, which take any sequence of tags. A tag X without a prefix counts as I-X."""
-    found: list[Span] = []
-    before = "O"
-    for i, tag in enumerate(tags):
-        prefix, kind = (tag[0], tag[2:]) if _PREFIXED.fullmatch(tag) else ("I", tag)
-        if prefix in "IMEL" and before in "BIM" and kind == found[-1][2]:
-            found[-1] = (found[-1][0], i + 1, kind)
-        elif prefix != "O":
-            found.append((i, i + 1, kind))
-        before = prefix
-    return found
-
-
-def recode(tags: list[str], scheme: str | None) -> list[str]:
-    """The same spans in another scheme, whose prefixes are those of a span's first, inner, last and only word."""
-    if scheme is None:
-        return tags
-    first, inner, last, only = list(_SCHEMES[scheme])
-    recoded = ["O"] * len(tags)
-    for start, end, kind in spans(tags):
-        prefixes = [only] if end - start == 1 else [first, *inner * (end - start - 2), last]
-        if scheme == "IOB1" and start and recoded[start - 1] != "O" and recoded[start - 1][2:] == kind:
-            prefixes[0] = "B"
-        recoded[start:end] = [f"{prefix}-{kind}" if kind else prefix for prefix in prefixes]
-    return recoded
-
-
-def _scheme_of(sentences: list[Sentence]) -> str | None:
-    """The one in which most sentences are written. None for tags without prefixes, such as parts of speech."""
-    if not all(_PREFIXED.fullmatch(tag) for sentence in sentences for tag in sentence.tags):
-        return None
-    return max(_SCHEMES, key=lambda scheme: sum(recode(x.tags, scheme) == x.tags for x in sentences))
-
-
-def score(guesses: list[list[str]], golds: list[list[str]]) -> dict[str, float]:
-    """In percent, over spans whose start, end and type all match; `accuracy` is over words."""
-    guessed, true = ({(i, *span) for i, tags in enumerate(x) for span in spans(tags)} for x in (guesses, golds))
-    right, words = len(guessed & true), zip(itertools.chain(*guesses), itertools.chain(*golds), strict=True)
-    return {
-        "f1": 200 * right / max(1, len(guessed) + len(true)),
-        "precision": 100 * right / max(1, len(guessed)),
-        "recall": 100 * right / max(1, len(true)),
-        "accuracy": 100 * float(np.mean([guess == gold for guess, gold in words])),
-    }
 
 
 # ---- Rows ------------------------------------------------------------------------------------------------------------
@@ -149,28 +56,39 @@ class Row(NamedTuple):
     """[CLS] pieces [SEP], for a sentence or a part of one."""
 
     ids: list[int]
-    targets: list[int]  # a word's class at its first piece, and -1 elsewhere
+    targets: list[int]  # each piece's class, or -1 where there is no loss
     length: int
     place: int  # among all rows
 
 
-def make_rows(sentences: list[Sentence], classes: list[list[int]], tokenizer: Tokenizer, length: int) -> list[Row]:
-    """Each word is tokenized alone. A sentence that doesn't fit goes on in the next row."""
-    special, unknown = m.special_ids(tokenizer), tokenizer.token_to_id(m.special_tokens(tokenizer).get("unk", "[MASK]"))
-    words = list({word for sentence in sentences for word in sentence.words})
-    encodings = tokenizer.encode_batch_fast(words, add_special_tokens=False)
-    pieces = {word: x.ids[: length - 2] or [unknown or special.mask] for word, x in zip(words, encodings, strict=True)}
+def make_rows(
+    sentences: Iterable[list[list[int]]], classes: Iterable[list[tuple[int, int]]], special: m.SpecialIds, length: int
+) -> list[Row]:
+    """From each word's pieces, and its classes at the first and at the others. What doesn't fit opens the next row."""
     parts: list[tuple[list[int], list[int]]] = []
-    for sentence, targets in zip(sentences, classes, strict=True):
-        for i, (word, target) in enumerate(zip(sentence.words, targets, strict=True)):
-            if i == 0 or len(parts[-1][0]) + len(pieces[word]) > length - 2:
+    for words, targets in zip(sentences, classes, strict=True):
+        for i, (pieces, (first, others)) in enumerate(zip(words, targets, strict=True)):
+            pieces = pieces[: length - 2]
+            if i == 0 or len(parts[-1][0]) + len(pieces) > length - 2:
                 parts.append(([], []))
-            parts[-1][0].extend(pieces[word])
-            parts[-1][1].extend([target] + [-1] * (len(pieces[word]) - 1))
+            parts[-1][0].extend(pieces)
+            parts[-1][1].extend([first] + [others] * (len(pieces) - 1))
     return [Row([special.cls, *ids, special.sep], [-1, *x, -1], len(ids) + 2, i) for i, (ids, x) in enumerate(parts)]
 
 
-def collate(rows: list[Row], job: m.Job[Settings]) -> list[Tensor]:
+def pieces_of(
+    sentences: Iterable[Sentence], tokenizer: Tokenizer, path: Path, args: Settings
+) -> Iterator[list[list[int]]]:
+    """Each word is tokenized alone. One that leaves no piece, such as a space, is unknown."""
+    sentences, again = itertools.tee(sentences)
+    encodings = finetune_squad.encode((word for x in again for word in x.words), tokenizer, path, args)
+    unknown = [m.unknown_id(tokenizer) or m.special_ids(tokenizer).mask]
+    for sentence in sentences:
+        yield [encoding.ids or unknown for encoding in itertools.islice(encodings, len(sentence.words))]
+    next(encodings, None)  # which lets `encode` judge the whole file
+
+
+def collate(rows: list[Row], job: m.Job) -> list[Tensor]:
     """Ids, the mask of real tokens and the targets, padded to the longest of these rows only."""
     real = np.arange(max(row.length for row in rows)) < np.array([[row.length] for row in rows])
     ids, targets = np.zeros(real.shape, np.int64), np.full(real.shape, -1, np.int64)
@@ -179,7 +97,24 @@ def collate(rows: list[Row], job: m.Job[Settings]) -> list[Tensor]:
     return [job.to_device(array) for array in (ids, real, targets)]
 
 
-# ---- The model -------------------------------------------------------------------------------------------------------
+_WORDS = pre_tokenizers.Sequence(
+    [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(r"\p{Han}"), "isolated")]
+)
+
+
+def offsets_of(sentence: Sentence, by_character: bool) -> tuple[str, list[tuple[int, int]]]:
+    """The sentence's text and its words' places there. Running text is split as transformers' pipeline splits it."""
+    if sentence.text is None:
+        text = ("" if by_character else " ").join(sentence.words)
+        ends = itertools.accumulate(len(word) + (not by_character) for word in sentence.words)
+        starts = [0, *ends]
+        return text, [(start, start + len(word)) for start, word in zip(starts, sentence.words, strict=False)]
+    if by_character:
+        return sentence.text, [match.span() for match in re.finditer(".", sentence.text)]
+    return sentence.text, [offsets for _, offsets in _WORDS.pre_tokenize_str(sentence.text)]
+
+
+# ---- The model and its tags ------------------------------------------------------------------------------------------
 
 
 class Tagger(nn.Module):
@@ -187,9 +122,12 @@ class Tagger(nn.Module):
         super().__init__()
         self.encoder = m.Encoder(config)
         self.classifier = m.linear(config.hidden_size, labels, nn.init.xavier_uniform_)
+        self.packed = False  # whether training skips the padding
 
     def forward(self, ids: Tensor, real: Tensor) -> Tensor:
-        return self.classifier(self.encoder(ids, torch.zeros_like(ids), real)).float()  # [rows, length, labels]
+        rows = ids, torch.zeros_like(ids), real
+        x = packing.states(self.encoder, *rows) if self.packed and self.training else self.encoder(*rows)
+        return self.classifier(x).float()  # [rows, length, labels]
 
     def use_only_type(self, segment: int) -> None:
         """The paper gives every token type 1, and transformers' tokenizers type 0. With equal vectors, both agree."""
@@ -197,142 +135,251 @@ class Tagger(nn.Module):
         table.copy_(table[min(segment, len(table) - 1)].clone())
 
 
-@torch.inference_mode()
-def predict(
-    model: Tagger, sentences: list[Sentence], tokenizer: Tokenizer, info: dict[str, Any], job: m.Job[Settings]
-) -> list[list[str]]:
-    """Each sentence's tags, on every rank."""
-    rows, found = make_rows(sentences, [[0] * len(x.words) for x in sentences], tokenizer, job.args.max_seq_length), {}
-    for group in job.by_length(rows[job.rank :: job.world], job.args.batch_size or 256, 1024):
-        ids, real, targets = collate(group, job)
-        with job.autocast():
-            guesses = model.eval()(ids, real).argmax(-1).cpu()
-        for row, guess, is_word in zip(group, guesses, targets.cpu() >= 0, strict=True):
-            found[row.place] = guess[is_word].tolist()
-    found = {place: guess for share in job.gather(found) for place, guess in share.items()}
-    tags = (info["labels"][i] for row in rows for i in found[row.place])
-    return [recode(list(itertools.islice(tags, len(x.words))), info["scheme"]) for x in sentences]
-
-
-def train(
-    model: Tagger, rows: list[Row], tokenizer: Tokenizer, info: dict[str, Any], job: m.Job[Settings], run: m.Run
-) -> None:
-    def loss_of(network: nn.Module, group: list[Row]) -> tuple[Tensor, Tensor]:
-        ids, real, targets = collate(group, job)
-        losses = F.cross_entropy(network(ids, real).flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="none")
-        return losses, targets.flatten() >= 0
-
-    m.fit(model, rows, loss_of, m.checkpoint_contents({"tagger": model.encoder.config}, tokenizer, info), job, run)
-    model.use_only_type(0)
-    run.export()
-
-
-# ---- The command -----------------------------------------------------------------------------------------------------
-
-
-def _own_labels(saved: m.SavedModel) -> dict[str, Any]:
+def _own_tags(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
     """Those of a fine-tuned tagger, ours or transformers'."""
     if "scheme" in saved.info:
-        return {"labels": saved.info["labels"], "scheme": saved.info["scheme"]}
-    if "TokenClassification" not in str(saved.described.get("architectures")) or "classifier.bias" not in saved.others:
+        kept = ("labels", "scheme", "spelling", "all_pieces", "by_character")
+        return {"spelling": saved.info["scheme"] and "B-X"} | {x: saved.info[x] for x in kept if x in saved.info}
+    if "TokenClassification" not in str(saved.described.get("architectures")) or not saved.has("classifier."):
         raise UserError(f"{saved.source} is no fine-tuned tagger; give it as --backbone_path, with --train_file")
-    names = saved.described.get("id2label", {})
-    return {
-        "labels": [names.get(str(i), f"LABEL_{i}") for i in range(len(saved.others["classifier.bias"]))],
-        "scheme": None,
-    }
+    names, count = saved.described.get("id2label", {}), len(saved.others["classifier.weight"])
+    labels = [names.get(str(i), f"LABEL_{i}") for i in range(count)]
+    if labels[0] == "LABEL_0":
+        labels = list(args.tag_names or ())
+        if len(labels) != count:
+            raise UserError(f"the {count} tags of {saved.source} have no names; give them in order, with --tag_names")
+    spelling = tag_spans.spelling_of(labels)
+    labels = [tag_spans.parse(label, spelling) or "O" for label in labels]
+    return {"labels": labels, "scheme": None, "spelling": spelling}  # with no scheme, its tags are given as they are
 
 
-def _trained_tags(sentence: Sentence, scheme: str | None) -> list[str]:
-    typeless = any(tag in ("B", "I") for tag in sentence.tags)
-    return sentence.tags if typeless else recode(sentence.tags, scheme and "BIOES")
+def _new_tags(training: list[Sentence], spelling: str | None, args: Settings) -> dict[str, Any]:
+    """Every type gets all the tags of the scheme that is learnt, whichever of them the file happens to have."""
+    info: dict[str, Any] = {"spelling": spelling, "scheme": None, "all_pieces": not args.bioes}
+    labels = {tag for sentence in training for tag in sentence.tags}
+    if len(labels) < 2:
+        raise UserError(f"{args.train_file} has only the tag {min(labels)!r}; name the tags' column with --tag_column")
+    if spelling:
+        info["scheme"] = tag_spans.scheme_of([sentence.tags for sentence in training])
+        kinds = {tag[1:] for tag in labels - {"O"}}
+        labels = (labels & {"O"}) | {prefix + kind for kind in kinds for prefix in ("BIES" if args.bioes else "BI")}
+    by_character = all(len(word) == 1 for sentence in training for word in sentence.words)
+    return info | {"labels": sorted(labels), "by_character": by_character}
 
 
-def _classes(sentences: list[Sentence], info: dict[str, Any], path: Path | None) -> list[list[int]]:
-    index, classes = {label: i for i, label in enumerate(info["labels"])}, []
+def _parsed(sentences: list[Sentence], spelling: str | None, labels: list[str], path: Path) -> list[Sentence]:
+    """With their tags as the tagger spells them. A type that the model has in another letter case is that type."""
+    known = {label.casefold(): label for label in labels}
+    kinds = {label[1:].casefold(): label[1:] for label in labels}
+    parsed = {}
     for sentence in sentences:
-        classes.append([index.get(tag, -1) for tag in _trained_tags(sentence, info["scheme"])])
-        if -1 in classes[-1]:
-            i = classes[-1].index(-1)
-            raise UserError(
-                f"{path}, line {sentence.line + i}, has the tag {sentence.tags[i]!r}, which the model lacks; "
-                "give the model as --backbone_path, for a new head"
-            )
-    return classes
+        for i, tag in enumerate(sentence.tags):
+            if tag in parsed:
+                continue
+            if (own := tag_spans.parse(tag, spelling)) is None:
+                raise UserError(
+                    f"{path}, line {sentence.line + i}, has the tag {tag!r} among tags like {spelling}; mend it"
+                )
+            if own not in labels:
+                own = own[0] + kinds.get(own[1:].casefold(), own[1:]) if spelling else known.get(own.casefold(), own)
+            parsed[tag] = own
+    return [sentence._replace(tags=[parsed[tag] for tag in sentence.tags]) for sentence in sentences]
 
 
-def _note_unseen(dev: list[Sentence], labels: list[str]) -> None:
-    known = {kind for label in labels for *_, kind in spans([label])}
-    if unseen := Counter(kind for x in dev for *_, kind in spans(x.tags) if kind not in known):
-        counts = ", ".join(f"{kind} ({count:,})" for kind, count in unseen.most_common(10))
-        say(f"note: the dev file has spans of types that training lacks, which count as missed: {counts}")
+# ---- The task and the command ----------------------------------------------------------------------------------------
 
 
-def finetune(
-    training: list[Sentence], dev: list[Sentence], new: list[Sentence], job: m.Job[Settings]
-) -> dict[str, float]:
-    """One seed's work. Returns its scores, if there is a dev file."""
-    resumed = bool(m.list_checkpoints(job.args.output_dir)) and bool(training or not job.args.param_checkpoint)
-    saved = m.load_model(job.args.model_source(resumed))
-    positions = saved.config.max_position_embeddings
-    args = m.with_defaults(job.args, job.args.preset_rates(saved.config) | {"max_seq_length": min(256, positions)})
-    if args.max_seq_length > positions:
-        raise UserError(f"{saved.source} has {positions} positions; lower --max_seq_length to that")
-    job, run, new_head = job.with_settings(args), None, training and not (resumed or args.param_checkpoint)
-    if new_head:
-        saved, scheme = m.without_weights(saved, ("classifier.",)), _scheme_of(training)
-        info: dict[str, Any] = {
-            "labels": sorted({tag for x in training for tag in _trained_tags(x, scheme)}),
-            "scheme": scheme,
-        }
-    else:
-        info = _own_labels(saved)
-    labels = info["labels"]
-    say(f"{len(labels):,} tags: {textwrap.shorten(' '.join(labels), 80)}")  # which shows a wrong column
-    _note_unseen(dev, labels)
-    torch.manual_seed(args.seed)
-    model = Tagger(m.with_dropout(saved.config, args), len(labels))
-    say(f"from {saved.source}; new weights: {', '.join(saved.load_into(model)) or 'none'}")
-    if new_head:
-        model.use_only_type(1)
-    job.choose_kernels(model.to(job.device), args.max_seq_length)
+class Tagging(finetune_squad.Task):
+    summed, metric = True, "f1"
 
-    if training:
-        rows = make_rows(training, _classes(training, info, args.train_file), saved.tokenizer, args.max_seq_length)
-        m.warn_of_unknown((row.ids for row in rows), saved.tokenizer, args.train_file)
-        run = m.Run.open(job, "finetune_tagging", m.fingerprint(repr(row).encode() for row in rows), global_batch=32)
-        if run.finished:
-            say(f"{run.folder} is finished, at step {run.saved_step}")
-        else:
-            names = {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
-            info |= {"transformers": names | {"architectures": ["ElectraForTokenClassification"]}}
-            info |= {"base_model": args.backbone_path or args.param_checkpoint, "trained_length": args.max_seq_length}
-            train(model, rows, saved.tokenizer, info | {"data": {"training sentences": len(training)}}, job, run)
+    def __init__(self, saved: m.SavedModel, job: m.Job) -> None:
+        has_head = saved.info["resumed"] or bool(job.args.param_checkpoint) or not job.args.do_train
+        length = saved.info["trained_length"] if has_head and "scheme" in saved.info else 256
+        args = m.with_defaults(job.args, {"max_seq_length": min(length, saved.config.max_position_embeddings)})
+        job.args = args = finetune_squad.with_paper_rates(args, saved.config)
+        self.job, self.tokenizer, self.special = job, saved.tokenizer, m.special_ids(saved.tokenizer)
+        training, dev = self._read(args.train_file), self._read(args.dev_file if args.do_eval else None)
 
-    results = {}
-    if dev:
-        guesses = predict(model, dev, saved.tokenizer, info, job)
-        m.write_result(args.output_dir / "predictions.json", guesses)
-        results = score(guesses, [sentence.tags for sentence in dev])
-    if new:
-        path = (
-            args.output_dir / f"{'test_' if dev or (args.output_dir / 'results.json').exists() else ''}predictions.json"
+        own = _own_tags(saved, args) if has_head else {}
+        spelling = own["spelling"] if own else tag_spans.spelling_of(tag for x in training for tag in x.tags)
+        training = _parsed(training, spelling, own.get("labels", []), args.train_file)
+        self.info = own or _new_tags(training, spelling, args)
+        self.labels, self.spelling, self.by_character = (
+            self.info["labels"],
+            spelling,
+            self.info.get("by_character", False),
         )
-        m.write_result(path, predict(model, new, saved.tokenizer, info, job))
-        say(f"wrote the tags of {len(new):,} sentences to {path}")
-    return m.conclude(run, results, args)
+        self.sentences, self.dev_file = (
+            _parsed(dev, spelling, self.labels, args.dev_file),
+            args.dev_file or args.train_file,
+        )
+        if args.valid_fraction:
+            training, self.sentences = labelling.hold_out(training, lambda sentence: sentence.words, args)
+        self.facts = labelling.facts("tagging", saved, args)
+        self.dev = m.fingerprint([repr(self.sentences).encode()]) if args.do_eval else None
+        if self.dev:
+            self._prepare_scoring(training)
+        labelling.check_predict_file(self._new_sentences, job)
+
+        saved = saved if has_head else labelling.without_head(saved, ("classifier.",))
+        if args.do_train:
+            saved = self._prepare_training(training, saved)
+        self.model = finetune_squad.fill(Tagger(m.with_dropout(saved.config, args), len(self.labels)), saved, job)
+        if not has_head:
+            self.model.use_only_type(1)
+        self.model.packed = args.do_train and packing.may_pack(self.model.encoder, job)
+        self.pass_tokens = 4096 * self.model.packed
+
+    def _read(self, path: Path | None) -> list[Sentence]:
+        sentences = [x for x in read_sentences(path, self.job.args) if x.words] if path else []
+        if path and not sentences:
+            raise UserError(f"{path} holds no words; check the file")
+        return sentences
+
+    def _new_sentences(self) -> Iterator[Sentence]:
+        known = {tag_spans.spell(label, self.spelling) for label in self.labels}
+        return read_sentences(self.job.args.predict_file, self.job.args, tagged=False, known=known)
+
+    def _spans(self, tags: list[str]) -> list[tag_spans.Span]:
+        return tag_spans.spans(tags) if self.spelling else tag_spans.plain_spans(tags, "O" in self.labels)
+
+    def _prepare_scoring(self, training: list[Sentence]) -> None:
+        keys = [[tuple(sentence.words) for sentence in part] for part in (self.sentences, training)]
+        self.scored = np.flatnonzero(finetune_squad.not_trained_on(keys[0], keys[1], self.dev_file))
+        sum(
+            1 for _ in pieces_of(self.sentences, self.tokenizer, self.dev_file, self.job.args)
+        )  # refused now, if at all
+        known = {kind for label in self.labels for *_, kind in self._spans([label])}
+        kinds = Counter(kind for sentence in self.sentences for *_, kind in self._spans(sentence.tags))
+        if kinds and not kinds.keys() & known:
+            raise UserError(f"{self.dev_file} has none of the model's tags, but {list(kinds)[:5]}; check --tag_column")
+        if unseen := [f"{m.printable(kind)} ({n:,})" for kind, n in kinds.most_common() if kind not in known]:
+            say(f"{self.dev_file} has types that training lacks, which count as missed: {', '.join(unseen[:10])}")
+
+    def _prepare_training(self, training: list[Sentence], saved: m.SavedModel) -> m.SavedModel:
+        """Returns the saved model, whose head may have gained the tags that its scheme has and its training lacked."""
+        args, first = self.job.args, training[0]
+        read = " ".join(f"{word}/{tag}" for word, tag in zip(first.words[:40], first.tags, strict=False))
+        say(m.printable(f"{args.train_file}, line {first.line}, is read as: {read}"))
+        prefixes = {label[0] for label in self.labels} if self.spelling else set()
+        scheme = (
+            "BILOU" if prefixes & {*"LU"} else "BMES" if "M" in prefixes else "BIOES" if prefixes & {*"ES"} else "BIO"
+        )
+        learnt = [tag_spans.recode(x.tags, scheme) if self.spelling else x.tags for x in training]
+        for sentence, tags in zip(training, learnt, strict=True):
+            for i, tag in enumerate(tags):
+                if tag not in self.labels:
+                    saved = self._with_tag(saved, tag, f"{args.train_file}, line {sentence.line + i},")
+        say(m.printable(f"{len(self.labels):,} tags: {textwrap.shorten(' '.join(self.labels), 80)}"))
+
+        # transformers' pipeline may read every piece of a word, so those after the first learn to go on with its span.
+        index = {label: i for i, label in enumerate(self.labels)}
+        later = {
+            x: index[f"I{x[1:]}" if self.spelling and x != "O" else x] if self.info.get("all_pieces") else -1
+            for x in index
+        }
+        classes = ([(index[tag], later[tag]) for tag in tags] for tags in learnt)
+        self.rows = make_rows(
+            pieces_of(training, self.tokenizer, args.train_file, args), classes, self.special, args.max_seq_length
+        )
+        self.data = m.fingerprint(repr(row).encode() for row in self.rows)
+        kinds = [label[2:] if self.spelling and label != "O" else label for label in self.labels]
+        targets = (target for row in self.rows for target in row.targets if target >= 0)
+        self.weights = labelling.class_weights(kinds, targets, args)
+        self.chance = (math.log(len(self.labels)) + 1) * (1 if self.weights is None else float(self.weights.max()))
+        names = [tag_spans.in_bio(label) for label in self.labels] if self.spelling else self.labels
+        names = {"id2label": dict(enumerate(names)), "label2id": {name: names.index(name) for name in names}}
+        self.info["transformers"] = names | {"architectures": ["ElectraForTokenClassification"]}
+        self.info["data"] = {"training sentences": len(training)}
+        return saved
+
+    def _with_tag(self, saved: m.SavedModel, tag: str, where: str) -> m.SavedModel:
+        """A new tag of a type that the model knows starts as a copy of that type's first."""
+        kin = [
+            i for i, label in enumerate(self.labels) if self.spelling and tag != "O" != label and label[1:] == tag[1:]
+        ]
+        if not kin:
+            raise UserError(f"{where} has the tag {tag!r}, which the model lacks; give the model as --backbone_path")
+        self.labels = self.info["labels"] = [*self.labels, tag]
+        weights = saved.others | saved.weights
+        grown = {name: torch.cat([x, x[kin[:1]]]) for name, x in weights.items() if name.startswith("classifier.")}
+        return replace(saved, weights=weights | grown, others={})
+
+    def losses(self, network: nn.Module, rows: list[Row]) -> tuple[Tensor, Tensor]:
+        ids, real, targets = collate(rows, self.job)
+        logits, targets = network(ids, real).flatten(0, 1), targets.flatten()
+        weights = None if self.weights is None else self.weights.to(logits)
+        return F.cross_entropy(logits, targets, weights, ignore_index=-1, reduction="none"), targets >= 0
+
+    def exported(self) -> dict[str, Tensor]:
+        weights, name = self.model.state_dict(), "encoder.embeddings.segment.weight"
+        return weights | {name: weights[name][:1].expand_as(weights[name])}
+
+    def _predict(self, rows: list[Row]) -> list[list[tuple[int, float]]]:
+        """Each word's class and its probability."""
+        ids, real, targets = collate(rows, self.job)
+        chances, classes = (x.cpu() for x in self.model(ids, real).softmax(-1).max(-1))
+        if not chances.isfinite().all():
+            raise UserError("the model's scores are not finite; try --dtype float32, or fine-tune with a lower --lr")
+        firsts = targets.cpu() >= 0
+        return [
+            list(zip(a[at].tolist(), b[at].tolist(), strict=True))
+            for a, b, at in zip(classes, chances, firsts, strict=True)
+        ]
+
+    def _records(self, sentences: Iterable[Sentence], path: Path) -> Iterator[dict[str, Any]]:
+        """One for each sentence, as predictions.jsonl has them. Only a chunk of them is in memory at a time."""
+        placed, again = itertools.tee((x.line, *offsets_of(x, self.by_character)) for x in sentences)
+        split = (Sentence(line, [text[a:b] for a, b in offsets], []) for line, text, offsets in again)
+        for chunk in labelling.chunks(pieces_of(split, self.tokenizer, path, self.job.args)):
+            rows = make_rows(
+                chunk, ([(0, -1)] * len(words) for words in chunk), self.special, self.job.args.max_seq_length
+            )
+            with m.evaluating(self.model):
+                found = itertools.chain.from_iterable(labelling.on_every_rank(rows, self._predict, self.job))
+            for line, text, offsets in itertools.islice(placed, len(chunk)):
+                yield {"line": line, "text": text} | self._describe(
+                    text, offsets, list(itertools.islice(found, len(offsets)))
+                )
+
+    def _describe(self, text: str, offsets: list[tuple[int, int]], found: list[tuple[int, float]]) -> dict[str, Any]:
+        """A span's probability is the mean of its words'."""
+        tags, spans = [self.labels[i] for i, _ in found], []
+        for first, after, kind in self._spans(tags):
+            start, end = offsets[first][0], offsets[after - 1][1]
+            probability = round(sum(chance for _, chance in found[first:after]) / (after - first), 6)
+            spans.append(
+                {"type": kind, "text": text[start:end], "start": start, "end": end, "probability": probability}
+            )
+        tags = tag_spans.recode(tags, self.info["scheme"]) if self.info["scheme"] else tags
+        return {"spans": spans, "tags": [tag_spans.spell(tag, self.spelling) for tag in tags]}
+
+    def score(self, write: bool) -> dict[str, Any]:
+        records = list(self._records(self.sentences, self.dev_file))
+        golds = [self.sentences[i].tags for i in self.scored]
+        guesses = [[tag_spans.parse(tag, self.spelling) or "O" for tag in records[i]["tags"]] for i in self.scored]
+        guessed, true = (
+            {(i, *span) for i, tags in enumerate(x) for span in self._spans(tags)} for x in (guesses, golds)
+        )
+        scores, gold_tags = task_scores.set_scores(guessed, true), list(itertools.chain(*golds))
+        scores["accuracy"] = 100 * float(np.mean(np.array(list(itertools.chain(*guesses))) == np.array(gold_tags)))
+        scores["majority_accuracy"] = task_scores.majority_accuracy(gold_tags)
+        if write:
+            labelling.write_predictions(iter(records), "tags", "predictions", self.job)
+            task_scores.show(scores)
+        return scores | self.facts
+
+    def predict(self) -> None:
+        if path := self.job.args.predict_file:
+            stem = labelling.stem_for_new_rows(self.job.args)
+            labelling.write_predictions(self._records(self._new_sentences(), path), "tags", stem, self.job)
 
 
 @m.clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = Settings(**m.read_flags(Settings, __doc__, argv))
-    training = read_sentences(args.train_file, True) if args.train_file and (args.do_train or not args.do_eval) else []
-    dev = read_sentences(args.dev_file, True) if args.dev_file and (args.do_eval or not args.do_train) else []
-    new = read_sentences(args.predict_file, False) if args.predict_file else []
-    if not training and (args.do_train or args.seeds or not (dev or new)):
-        raise UserError("there are no sentences for that; give --train_file, --dev_file or --predict_file")
-    job = m.Job(args)
-    m.report_medians(args, [finetune(training, dev, new, job.with_settings(one)) for one in m.each_seed(args)])
+    args = labelling.planned(args, bool(args.train_file), bool(args.dev_file))
+    finetune_squad.finetune(args, Tagging, "finetune_tagging")
 
 
 if __name__ == "__main__":

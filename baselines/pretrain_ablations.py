@@ -2,7 +2,8 @@
 
     torchrun --nproc_per_node 8 baselines/pretrain_ablations.py --variant electra-15 --data shards --output_dir run
 
-It takes pretrain_electra.py's flags, with the paper's recipe. A run exports and fine-tunes like any other.
+It takes pretrain_electra.py's flags, with the paper's recipe. A run exports and fine-tunes like any other. Copied
+elsewhere, it needs model.py and pretrain_electra.py beside it.
 """
 
 import functools
@@ -17,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
-import model as m  # noqa: E402
-import pretrain_electra  # noqa: E402
-from pretrain_electra import Batch, Corpus  # noqa: E402
+import model as m
+import pretrain_electra
+from pretrain_electra import Batch, Corpus
 
 
 class Variant(pretrain_electra.Electra):
@@ -174,7 +175,7 @@ class Electric(Variant):
     def totals(self, batch: Batch) -> Tensor:
         return torch.cat([super().totals(batch), self._candidates(batch.ids).sum()[None]])
 
-    def forward(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         ids, segments, real, _, positions, used, uniforms = batch
         log_q = self.generator(ids, segments, real).float().log_softmax(-1)  # of the rows as they are, unmasked
         losses, candidates = -_log_probs_of(ids, log_q), self._candidates(ids)
@@ -182,14 +183,14 @@ class Electric(Variant):
 
         log_q, targets = log_q.detach(), ids.gather(1, positions)
         at_chosen = log_q.take_along_dim(positions[..., None], 1)
-        samples = m.loss_and_sample(at_chosen, targets, uniforms, self.temperature, self.disallow_correct)[1]
+        samples = m.loss_and_sample(at_chosen, targets, uniforms, self.args.temperature, self.args.disallow_correct)[1]
         corrupted = ids.scatter(1, positions, samples.where(used, targets))
         energy = self.discriminator(corrupted, segments, real)
         calls = energy + _log_probs_of(corrupted, log_q) + math.log(self.mask_prob / (1 - self.mask_prob))
 
-        loss = self.gen_weight * (losses * candidates).sum() / (totals[2] + 1e-6)
-        loss = loss + self.disc_weight * self.judge(calls, _chosen(batch), real) / (totals[1] + 1e-6)
-        return loss, loss.detach(), calls.detach(), corrupted
+        loss = self.args.gen_weight * (losses * candidates).sum() / (totals[2] + 1e-6)
+        loss = loss + self.args.disc_weight * self.judge(calls, _chosen(batch), real) / (totals[1] + 1e-6)
+        return loss, calls.detach(), corrupted
 
     def flops_per_token(self, length: int, mask_prob: float) -> float:
         towers = 2 * self.generator.encoder.config.flops(length) / length
@@ -219,12 +220,16 @@ def read_settings(argv: list[str] | None = None) -> Settings:
         raise m.UserError(f"--variant {given['variant']} has no use for --{ignored[0]}; drop it")
     if given.get("recipe") == "fast":
         raise m.UserError("the variants are defined on the paper's recipe; drop --recipe fast")
-    return Settings(**pretrain_electra.with_preset(variant.defaults | given))
+    own = {"recipe": "paper", "objective": "electra"} | variant.defaults  # these hold when it goes on from a model too
+    return Settings(**pretrain_electra.with_preset(own | given | {"given": (*own, *given["given"])}))
 
 
 @m.clean_exit()
 def main(argv: list[str] | None = None) -> None:
     args = read_settings(argv)
+    held = m.newest_state(args.output_dir).get("settings", {"variant": args.variant}).get("variant")
+    if held != args.variant:
+        raise m.UserError(f"{args.output_dir} holds a run with variant = {held}; repeat that, or choose another folder")
     pretrain_electra.pretrain(args, functools.partial(VARIANTS[args.variant], corpus=Corpus(args)))
 
 

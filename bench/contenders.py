@@ -1,14 +1,16 @@
-"""What speed.py times: our real steps, and the same work on transformers. Each function returns one turn of work."""
+"""What speed.py times: our real steps, and the same work on transformers. Each function returns its `Work`."""
 
-import contextlib
 import hashlib
+import importlib
 import itertools
 import json
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,32 +19,57 @@ from tokenizers import Tokenizer, models
 
 import finetune_squad
 import model
-import pretrain_electra
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 VOCAB, CLS, SEP, MASK = 30522, 2, 3, 4
-OPEN = contextlib.ExitStack()  # for as long as the contender's process lives
+Loop = Callable[[Callable[[], Any]], Any]  # takes turns for ever, and calls its argument after each
 
 
 class Work(NamedTuple):
-    turn: Callable[[], Any]
+    loop: Loop
     rows: int
     tokens: int
     flops: float  # of the model's own matrix products, without padding or unused logits
 
 
-def _pretraining_work(turn: Callable[[], Any], size: str, rows: int, length: int) -> Work:
+def repeating(turn: Callable[[], Any]) -> Loop:
+    def loop(after_turn: Callable[[], Any]) -> None:
+        while True:
+            turn()
+            after_turn()
+
+    return loop
+
+
+def steps_of(train: Callable[[], Any], run: Any = model.Run, steps: int = 1) -> Loop:
+    """A trainer's own loop, in which a turn is that many steps. `run` is its class Run."""
+
+    def loop(after_turn: Callable[[], Any]) -> None:
+        record, count = run.record, itertools.count(1)
+
+        def record_and_pause(*arguments: Any) -> None:
+            record(*arguments)
+            if next(count) % steps == 0:
+                after_turn()
+
+        with mock.patch.object(run, "record", record_and_pause):
+            train()
+
+    return loop
+
+
+def _pretraining_work(loop: Loop, size: str, rows: int, length: int) -> Work:
     preset = model.PRESETS[size]
     disc, gen = preset.config, preset.config.generator(preset.generator_units_scale)
     heads = length * disc.hidden_size**2 + round(0.15 * length) * gen.embedding_size * (gen.hidden_size + VOCAB)
-    return Work(turn, rows, rows * length, rows * (disc.flops(length) + gen.flops(length) + 6 * heads))
+    return Work(loop, rows, rows * length, rows * (disc.flops(length) + gen.flops(length) + 6 * heads))
 
 
 def _borrow_our_settings() -> None:
     """Those that our scripts make for their process on a CPU."""
-    model._keep_freed_memory()
-    model._multiply_with_onednn()
+    model.keep_freed_memory()
+    model.multiply_with_onednn()
 
 
 def _autocast(options: tuple[str, ...]) -> torch.autocast:
@@ -54,7 +81,7 @@ def matrix_products(_: Path, dtype: str, *options: str) -> Work:
         _borrow_our_settings()
     n = 8192 if CUDA else 1024
     x = torch.randn(n, n, device=DEVICE, dtype=getattr(torch, dtype))
-    return Work(lambda: sum(len(x @ x) for _ in range(20)), 0, 0, 20 * 2 * n**3)
+    return Work(repeating(lambda: sum(len(x @ x) for _ in range(20))), 0, 0, 20 * 2 * n**3)
 
 
 def write_random_shards(folder: Path, rows: int, length: int, shards: int = 1, vocab: int = VOCAB) -> None:
@@ -70,31 +97,35 @@ def write_random_shards(folder: Path, rows: int, length: int, shards: int = 1, v
     for path in paths[1:]:
         path.hardlink_to(paths[0])
     raw = paths[0].read_bytes()
-    ends = model.fingerprint([raw[:4096], raw[-4096:]])
-    entries = [{"file": path.name, "rows": rows, "bytes": len(raw), "ends": ends, "sha256": ends} for path in paths]
+    facts = {"bytes": len(raw), "ends": model.ends_of(str(paths[0])), "sha256": model.sha256(paths[0])}
+    entries = [{"file": path.name, "rows": rows} | facts for path in paths]
     manifest = {"format_version": 1, "length": length, "dtype": "uint16", "train": entries, "valid": []}
     manifest["special_ids"] = {"pad": 0, "cls": CLS, "sep": SEP, "mask": MASK}
     manifest["tokenizer_sha256"] = hashlib.sha256(text.encode()).hexdigest()
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
-def our_pretraining(scratch: Path, size: str, rows: int, length: int, *flags: str) -> Work:
-    """pretrain_electra.py's own step: reading, masking, the stop vote and the update."""
-    write_random_shards(scratch, 1024, length)
-    args = pretrain_electra.read_settings(["--data", str(scratch), "--output_dir", "-", "--model_name", size, *flags])
-    corpus, job = pretrain_electra.Corpus(args), model.Job(args)
-    electra = pretrain_electra.build_model(args, corpus)[0].to(job.device)
-    optimizer = model.Optimizer(electra, args, job.dtype == torch.float16)
-    micro, steps = job.micro_batch(rows, electra.config, length), itertools.count()
-    take_step = OPEN.enter_context(pretrain_electra._tuned_step(electra, optimizer, corpus, rows, micro, job))
+def endless_run(scratch: Path, size: str, rows: int, length: int) -> list[str]:
+    """The flags of a pre-training run on random rows that neither ends nor saves."""
+    write_random_shards(scratch / "shards", 1024, length)
+    flags = (
+        f"--model_name {size} --global_batch_size {rows} --num_train_steps 1000000 --save_interval 1000000 --do_train"
+    )
+    return [*flags.split(), "--data", str(scratch / "shards"), "--output_dir", str(scratch / "run")]
 
-    def turn() -> None:
-        step = next(steps)
-        job.should_stop()
-        job.seed_dropout(step)
-        take_step(*pretrain_electra._step_inputs(corpus, step, 1e-5, rows, micro, job))
 
-    return _pretraining_work(turn, size, rows, length)
+def our_pretraining(scratch: Path, size: str, rows: int, length: int, *flags: str, checkout: str = "") -> Work:
+    """pretrain_electra.py itself, from this checkout or another: reading, masking, the stop vote and the update."""
+    words = [*endless_run(scratch, size, rows, length), "--recipe", "paper", *flags]
+    if checkout:
+        sys.path.insert(0, checkout)
+        del sys.modules["model"]
+    script = importlib.import_module("pretrain_electra")
+    return _pretraining_work(steps_of(lambda: script.main(words), script.Run), size, rows, length)
+
+
+def another_checkout(scratch: Path, checkout: str, *arguments: Any) -> Work:
+    return our_pretraining(scratch, *arguments, checkout=checkout)
 
 
 def their_pretraining(_: Path, size: str, rows: int, length: int, *options: str) -> Work:
@@ -137,7 +168,7 @@ def their_pretraining(_: Path, size: str, rows: int, length: int, *options: str)
         optimizer.step()
         optimizer.zero_grad()
 
-    return _pretraining_work(turn, size, rows, length)
+    return _pretraining_work(repeating(turn), size, rows, length)
 
 
 def _squad_batches(rows: int, grouped: bool) -> list[list[int]]:
@@ -149,15 +180,16 @@ def _squad_batches(rows: int, grouped: bool) -> list[list[int]]:
     return [lengths[::2], lengths[1::2]]
 
 
-def _squad_work(turn: Callable[[], Any], size: str, batches: list[list[int]], training: bool) -> Work:
+def _squad_work(loop: Loop, size: str, batches: list[list[int]], training: bool) -> Work:
     lengths = [n for batch in batches for n in batch]
     flops = sum(map(model.PRESETS[size].config.flops, lengths))
-    return Work(turn, len(lengths), sum(lengths), flops if training else flops / 3)
+    return Work(loop, len(lengths), sum(lengths), flops if training else flops / 3)
 
 
-def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
+def our_squad(scratch: Path, size: str, rows: int, task: str) -> Work:
     """With the linear head, as the peer has. Training takes random batches; prediction sorts, and also decodes."""
-    args = finetune_squad.Settings(layerwise_decay=1, max_answer_length=30)
+    endless: dict[str, Any] = {"num_train_steps": 10**6, "save_interval": 10**6, "lr": 1e-5, "layerwise_decay": 1}
+    args = finetune_squad.Settings(output_dir=scratch, max_seq_length=384, max_answer_length=30, **endless)
     job, batches = model.Job(args), _squad_batches(rows, grouped=task == "predict")
     reader = finetune_squad.Reader(model.PRESETS[size].config, "linear").to(job.device)
     job.choose_kernels(reader, 384)
@@ -166,15 +198,19 @@ def our_squad(_: Path, size: str, rows: int, task: str) -> Work:
         ids, offsets = rng.integers(5, VOCAB, n - 1), np.arange(2 * (n - 15)).reshape(-1, 2)
         windows.append(finetune_squad.Window(index, ids[:14], ids[14:], offsets, np.ones(n - 15, bool), 20, 22))
     if task == "predict":
-        return _squad_work(lambda: finetune_squad.predict(reader, windows, SEP, job), size, batches, False)
-    optimizer = finetune_squad.make_optimizer(reader, args, job.dtype == torch.float16)
-    ddp, micro = job.parallel(reader, lambda _: torch.zeros(())), job.micro_batch(rows, reader.encoder.config, 384)
-
-    def turn() -> None:
-        for batch in (windows[:rows], windows[rows:]):
-            finetune_squad.train_step(ddp, optimizer, batch, micro, 1e-5, SEP, job)
-
-    return _squad_work(turn, size, batches, True)
+        return _squad_work(repeating(lambda: finetune_squad.predict(reader, windows, SEP, job)), size, batches, False)
+    work: Any = object.__new__(finetune_squad.QuestionAnswering)  # with these windows in place of a file's
+    work.model, work.rows, work.sep, work.job, work.info, work.dev, work.chance = (
+        reader,
+        windows,
+        SEP,
+        job,
+        {},
+        None,
+        99,
+    )
+    run, tokenizer = model.Run.open(job, "bench", "", rows), Tokenizer(models.WordPiece())
+    return _squad_work(steps_of(lambda: finetune_squad.train(work, job, run, tokenizer), steps=2), size, batches, True)
 
 
 def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work:
@@ -202,4 +238,4 @@ def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work
             optimizer.step()
             optimizer.zero_grad()
 
-    return _squad_work(turn, size, batches, task == "train")
+    return _squad_work(repeating(turn), size, batches, task == "train")

@@ -23,8 +23,11 @@ import transformers
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[1:1] = [str(ROOT), str(ROOT / "baselines")]
-import finetune_glue  # noqa: E402
-import finetune_tagging  # noqa: E402
+import finetune_tagging
+import glue_tasks
+import tag_spans
+import tagged_files
+import task_scores
 
 MODEL, LR, BATCH, WARM, TURN = "google/bert_uncased_L-2_H-128_A-2", 3e-4, 32, 20, 40
 EPOCHS = {"sst-2": 1, "mrpc": 2, "sts-b": 2, "rte": 2, "conll2000": 1}
@@ -34,7 +37,7 @@ METRICS = {"sst-2": "accuracy", "mrpc": "f1", "sts-b": "spearman", "rte": "accur
 def _files(task: str, args: argparse.Namespace) -> list[Path]:
     if task == "conll2000":
         return [next(args.conll2000.glob(f"{name}.txt*")) for name in ("train", "test")]
-    return [next(args.glue.glob(f"{finetune_glue.TASKS[task].folder}/{name}.tsv*")) for name in ("train", "dev")]
+    return [next(args.glue.glob(f"{glue_tasks.TASKS[task].folder}/{name}.tsv*")) for name in ("train", "dev")]
 
 
 def ours(task: str, args: argparse.Namespace, seed: int, *more: Any) -> list[dict[str, float]]:
@@ -42,31 +45,11 @@ def ours(task: str, args: argparse.Namespace, seed: int, *more: Any) -> list[dic
     flags: list[Any] = ["finetune_glue.py", "--task", task, "--data_dir", args.glue, "--recipe", "transformers"]
     if task == "conll2000":
         train, dev = _files(task, args)
-        flags = [
-            "finetune_tagging.py",
-            "--train_file",
-            train,
-            "--dev_file",
-            dev,
-            "--layerwise_decay",
-            1,
-            "--warmup_ratio",
-            0,
-        ]
+        flags = ["finetune_tagging.py", "--train_file", train, "--dev_file", dev, "--bioes"]
+        flags += ["--layerwise_decay", 1, "--warmup_ratio", 0]
     with tempfile.TemporaryDirectory() as out:
-        flags += [
-            "--backbone_path",
-            MODEL,
-            "--lr",
-            LR,
-            "--epochs",
-            EPOCHS[task],
-            "--seed",
-            seed,
-            "--output_dir",
-            out,
-            *more,
-        ]
+        flags += ["--backbone_path", MODEL, "--lr", LR, "--epochs", EPOCHS[task], "--seed", seed]
+        flags += ["--output_dir", out, *more]
         subprocess.run(
             [sys.executable, *map(str, flags)], cwd=ROOT / "baselines", check=True, stdout=subprocess.DEVNULL
         )
@@ -77,13 +60,16 @@ class Peer:
     def __init__(self, task: str, args: argparse.Namespace) -> None:
         self.task, tokenizer = task, transformers.AutoTokenizer.from_pretrained(MODEL)
         if task == "conll2000":
-            splits: list[Any] = [finetune_tagging.read_sentences(file, True) for file in _files(task, args)]
+            splits: list[Any] = [
+                list(tagged_files.read_sentences(file, finetune_tagging.Settings(output_dir=file)))
+                for file in _files(task, args)
+            ]
             self.labels = sorted({tag for split in splits for sentence in split for tag in sentence.tags})
             self.golds = [sentence.tags for sentence in splits[1]]
             self.train, self.dev = ([self._tagged(tokenizer, x) for x in split] for split in splits)
         else:
-            splits = [finetune_glue.read_glue(file, task) for file in _files(task, args)]
-            self.labels = list(finetune_glue.TASKS[task].labels)
+            splits = [glue_tasks.read_glue(file, task) for file in _files(task, args)]
+            self.labels = list(glue_tasks.TASKS[task].labels)
             number: Any = self.labels.index if self.labels else float
             self.train, self.dev = (
                 [dict(tokenizer(*x.texts, truncation=True, max_length=128), labels=number(x.label)) for x in split]
@@ -139,10 +125,16 @@ class Peer:
         logits = [network(**self._collate([row])).logits[0] for row in self.dev]
         if self.task == "conll2000":
             firsts = (x[torch.tensor(row["labels"]) >= 0] for x, row in zip(logits, self.dev, strict=True))
-            return finetune_tagging.score([[self.labels[i] for i in x.argmax(1)] for x in firsts], self.golds)["f1"]
-        guesses = np.array([float(x.argmax() if self.labels else x) for x in logits])
-        scores = finetune_glue.score(guesses, np.array([row["labels"] for row in self.dev]), len(self.labels))
-        return scores[METRICS[self.task]]
+            tags = [[self.labels[i] for i in x.argmax(1)] for x in firsts]
+            spans = (
+                {(i, *span) for i, x in enumerate(side) for span in tag_spans.spans(x)} for side in (tags, self.golds)
+            )
+            return task_scores.set_scores(*spans)["f1"]
+        targets = [row["labels"] for row in self.dev]
+        if not self.labels:
+            return task_scores.number_scores([float(x) for x in logits], targets)["spearman"]
+        scores = task_scores.class_scores([int(x.argmax()) for x in logits], targets, self.labels)
+        return scores["per_class"]["1"]["f1"] if METRICS[self.task] == "f1" else scores["accuracy"]
 
 
 def _spread(scores: Any) -> str:

@@ -16,13 +16,13 @@ from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "0"  # model.py then imports Triton beside any build of torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import torch  # noqa: E402
-import triton  # noqa: E402
-from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
-from triton.runtime.jit import mangle_type  # noqa: E402
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
 
-import model  # noqa: E402
+import model
 
 
 def _launches(dtype: torch.dtype) -> dict[str, list[Any]]:
@@ -36,7 +36,7 @@ def _launches(dtype: torch.dtype) -> dict[str, list[Any]]:
     qkv, logits = (torch.zeros(2, 128, width, dtype=dtype, requires_grad=True) for width in (768, 30592))
     with mock.patch.object(model, "_launch", note):
         model.fused_mask_tokens(ids, noise, model.SpecialIds(0, 101, 102, 103), 0.15, 0.85)
-        model.fused_attention(qkv, ids.sum(1, dtype=torch.int32), 4, 0.1).sum().backward()
+        model.fused_attention(qkv, model.padding_bias(ids == 0), 4, 0.1).sum().backward()
         model.fused_loss_and_sample(logits, ids, noise[:, 2], 0.9, True)[0].sum().backward()
     return found
 

@@ -5,7 +5,9 @@
 Attention and the head run forward and backward, in bfloat16. Each time is that of a CUDA graph, so Python is left out.
 """
 
+import contextlib
 import functools
+import itertools
 import math
 import re
 import sys
@@ -20,9 +22,9 @@ from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import contenders  # noqa: E402
+import contenders
 
-import model  # noqa: E402
+import model
 
 
 def _compare(work: str, ways: dict[str, Callable[[], Any]], differentiate: Tensor | None = None) -> None:
@@ -39,15 +41,15 @@ def _compare(work: str, ways: dict[str, Callable[[], Any]], differentiate: Tenso
 
 def _attention(rows: int, length: int, heads: int) -> None:
     qkv = torch.randn(rows, length, 3 * heads * 64, dtype=torch.bfloat16, requires_grad=True)
-    lengths, bias = torch.full([rows], length, dtype=torch.int32), qkv.new_zeros(rows, 1, 1, length)
+    bias = qkv.new_zeros(rows, 1, 1, length)
 
     def without_a_mask() -> Tensor:
         q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1).transpose(1, 2).flatten(2)
 
     ways = {
-        "ours": lambda: model.fused_attention(qkv, lengths, heads, 0.1),
-        "torch": lambda: model.attention(qkv, bias, heads, 0.1),
+        "ours": lambda: model.fused_attention(qkv, bias, heads, 0.1),
+        "torch": lambda: model.torch_attention(qkv, bias, heads, 0.1),
         "torch's flash, which takes no padding": without_a_mask,
     }
     _compare(f"attention, {rows} × {length}, {heads} heads", ways, qkv)
@@ -60,14 +62,19 @@ def _three_ways(name: str, *inputs: Any) -> dict[str, Callable[[], Any]]:
 
 
 def _launches() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        work = contenders.our_pretraining(Path(scratch), "small", 128, 128)
-        work.turn()
-        with torch.profiler.profile() as profile:
-            work.turn()
-        contenders.OPEN.close()
+    profile, steps = torch.profiler.profile(), itertools.count(1)
+
+    def after_step() -> None:
+        if (step := next(steps)) == 2:
+            profile.start()
+        elif step == 3:
+            profile.stop()
+            raise TimeoutError
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(TimeoutError):
+        contenders.our_pretraining(Path(scratch), "small", 128, 128, "--no_compile").loop(after_step)
     count = sum(bool(re.match("cu(da)?(Launch|GraphLaunch|Memcpy|Memset)", event.name)) for event in profile.events())
-    print(f"\nA step of small is {count} launches from the host.")
+    print(f"\nUncompiled, a step of small is {count} launches from the host.")
 
 
 def main() -> None:

@@ -6,44 +6,37 @@ Each has a process of its own, with float32, dropout, 30,522 tokens and the opti
 computes logits only at the masked positions, as ours does, and has our settings for the allocator and oneDNN.
 """
 
+import contextlib
+import itertools
 import multiprocessing
 import resource
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[1:1] = [str(ROOT), str(ROOT / "baselines")]
-import contenders  # noqa: E402
-import pretrain_bigbird  # noqa: E402
+import contenders
+import pretrain_bigbird
 
-import model  # noqa: E402
-import pretrain_electra  # noqa: E402
-
-
-def _ours(length: int, folder: Path, sparse: bool) -> Callable[[], Any]:
-    contenders.write_random_shards(folder, 8, length)
-    flags = ["--data", str(folder), "--output_dir", str(folder / "run"), "--model_name", "tiny", "--objective", "mlm"]
-    args = pretrain_electra.read_settings(flags)
-    corpus, job = pretrain_electra.Corpus(args), model.Job(args)
-    job.dtype = torch.float32
-    config = replace(pretrain_bigbird.PRESETS["tiny"][0], max_position_embeddings=length)
-    network = pretrain_bigbird.MaskedLm(config) if sparse else pretrain_electra.build_model(args, corpus)[0]
-    optimizer = model.Optimizer(network.to(job.device), args)
-    batch = pretrain_electra.training_batch(corpus, 0, 1, 1, job)
-    return lambda: float(pretrain_electra.train_step(network, optimizer, batch, 1, 1e-4, job)[1])
+import pretrain_electra
 
 
-def _theirs(length: int, tuned: bool) -> Callable[[], Any]:
+def _ours(length: int, folder: Path, sparse: bool) -> contenders.Loop:
+    flags = [*contenders.endless_run(folder, "tiny", 1, length), "--dtype", "float32", "--log_interval", "1"]
+    if sparse:
+        return contenders.steps_of(lambda: pretrain_bigbird.main(flags))
+    return contenders.steps_of(lambda: pretrain_electra.main([*flags, "--objective", "mlm", "--recipe", "paper"]))
+
+
+def _theirs(length: int, tuned: bool) -> contenders.Loop:
     import transformers
 
     config = replace(pretrain_bigbird.PRESETS["tiny"][0], max_position_embeddings=length)
@@ -65,22 +58,29 @@ def _theirs(length: int, tuned: bool) -> Callable[[], Any]:
         optimizer.zero_grad()
         return float(norm)
 
-    return step
+    return contenders.repeating(step)
 
 
 def _measure(name: str, length: int) -> tuple[float, float]:
     """A step's median seconds after the first, and the process's peak GB."""
-    with tempfile.TemporaryDirectory() as folder:
+    ends: list[float] = []
+
+    def after_step() -> None:
+        ends.append(time.perf_counter())
+        if len(ends) > 1 and ends[-1] - ends[0] > 8:
+            raise TimeoutError
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(sys.stderr),
+        contextlib.suppress(TimeoutError),
+    ):
         if name.startswith("transformers"):
-            step = _theirs(length, tuned=name.endswith("tuned"))
+            _theirs(length, tuned=name.endswith("tuned"))(after_step)
         else:
-            step = _ours(length, Path(folder), sparse=name == "ours")
-        times: list[float] = []
-        while len(times) < 2 or sum(times) < 8:
-            began = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - began)
-    return statistics.median(times[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+            _ours(length, Path(folder), sparse=name == "ours")(after_step)
+    seconds = statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
-import pretrain_electra  # noqa: E402
+import pretrain_electra
 
 PARTS: dict[str, tuple[str, Any]] = {  # what is replaced, and by what
     "neighbours": ("_aim_at_neighbours", lambda *_: None),

@@ -19,10 +19,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-from contenders import write_random_shards  # noqa: E402
+from contenders import write_random_shards
 
-import model  # noqa: E402
-import pretrain_electra  # noqa: E402
+import model
+import pretrain_electra
 
 
 def _measure(script: str, *flags: object, ranks: int = 1) -> tuple[float, float, str]:
@@ -76,9 +76,8 @@ def prepare(scratch: Path, text: str, tokenizer: str) -> None:
 def _watch_training(shards: Path, run: Path, steps: int) -> tuple[float, list[int]]:
     """Seconds from the end of the imports to the first log line, and anonymous MB at each line."""
     code = "import torch._dynamo, pretrain_electra; print(flush=True); pretrain_electra.main()"
-    flags = (
-        "--model_name tiny --config_overrides hidden_size=8,embedding_size=8,intermediate_size=8,num_hidden_layers=1"
-    )
+    flags = "--model_name tiny --recipe paper "
+    flags += "--config_overrides hidden_size=8,embedding_size=8,intermediate_size=8,num_hidden_layers=1"
     flags += f" --global_batch_size 4 --num_train_steps {steps} --log_interval 1 --no_compile --gpus -1 --do_train"
     command = [sys.executable, "-c", code, *flags.split(), "--data", str(shards), "--output_dir", str(run)]
     first, memory = 0.0, []
@@ -113,14 +112,14 @@ def read(scratch: Path) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         folder, limit = scratch / f"read {count} {limit}", resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         write_random_shards(folder, 1024, 128, count)
-        train = pretrain_electra.Shards({folder: model.read_json(folder / "manifest.json")}, "train")
+        train = pretrain_electra.Shards({folder: model.read_json(folder / "manifest.json")}, "train", 2**16)
         times = []
         for step in [*range(200)] * 2:  # the second time round, the pages are cached
             began = time.perf_counter()
             train.read(train.shuffled(range(128 * step, 128 * step + 128), seed=0))
             times.append(time.perf_counter() - began)
         print(f"128 rows from {count} shards, {limit} files allowed: {1000 * statistics.median(times[200:]):.2f} ms")
-        train._map.cache_clear()  # closes its files
+        pretrain_electra._mapper.cache_clear()  # closes its files
 
 
 def long(scratch: Path) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import model  # noqa: E402
+import model
 
 _ROWS, _TOKENS, _SHOWN = 200, 20, 3
 

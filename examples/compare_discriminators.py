@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import model  # noqa: E402
-import pretrain_electra  # noqa: E402
+import model
+import pretrain_electra
 
 
 @model.clean_exit()

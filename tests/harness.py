@@ -4,11 +4,15 @@
 the real launcher. Every rendezvous is on loopback.
 """
 
+import ast
 import contextlib
+import dataclasses
 import json
 import multiprocessing
 import os
+import re
 import runpy
+import shutil
 import signal
 import socket
 import sys
@@ -32,6 +36,7 @@ def _become(script, argv, env, log, cwd, prelude):
     os.environ.update(env)
     os.chdir(cwd)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup has the tests themselves ignore
     sys.argv = [script, *argv]
     sys.path[:] = [str(Path(script).parent), *(p for p in sys.path if p and Path(p) != ROOT)]
     exec(prelude, {})
@@ -159,3 +164,41 @@ def assert_same_weights(one, other, atol=0.0):
 
 def snapshot(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+def batch_of(electra, corpus, shards, places, size, job):
+    """The rows at these places in the shuffled stream, masked, and filled up to `size` with rows of padding."""
+    import pretrain_electra
+
+    return electra.mask(corpus.special, *pretrain_electra.read_rows(corpus, shards, places, size, job, 0))
+
+
+def train_here(electra, corpus, job, folder, steps, **flags):
+    """Some steps of pretrain_electra.train in this process. Returns their lines of the log."""
+    import model
+    import pretrain_electra
+
+    changes = {"output_dir": folder, "num_train_steps": steps, "log_interval": 1, "do_eval": False} | flags
+    job.args = dataclasses.replace(job.args, **changes)
+    contents = model.checkpoint_contents(electra.configs, corpus.tokenizer, {})
+    pretrain_electra.train(electra, corpus, job, model.Run.open(job, "test", "", 8), contents)
+    return records(folder)
+
+
+def run_a_copy(folder, script, *argv):
+    """A script of baselines/, in a folder that has only the files that its docstring names."""
+    folder.mkdir()
+    docstring = ast.get_docstring(ast.parse((ROOT / f"{script}.py").read_text()))
+    for name in {f"{Path(script).name}.py", *re.findall(r"\w+\.py", docstring.partition("it needs")[2])}:
+        shutil.copy(ROOT / name if (ROOT / name).exists() else ROOT / "baselines" / name, folder)
+    hidden = [
+        file.stem for file in [*ROOT.glob("*.py"), *ROOT.glob("baselines/*.py")] if not (folder / file.name).exists()
+    ]
+    prelude = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
+    return Launch(folder / f"{Path(script).name}.py", argv, [{}], prelude=prelude).succeed()
+
+
+def load(path):
+    """A JSON file's value, or a JSON Lines file's values."""
+    text = path.read_text()
+    return list(map(json.loads, text.splitlines())) if path.suffix == ".jsonl" else json.loads(text)

@@ -1,5 +1,6 @@
 """Small seeded inputs, and the flags that make a run take a moment."""
 
+import io
 import json
 import random
 
@@ -47,8 +48,9 @@ def write_squad(path, records):
     return path
 
 
-def pretraining(shards, output, steps=8, batch=8):
+def pretraining(shards, output, steps=8, batch=8, recipe="paper"):
     flags = ["--data", shards, "--output_dir", output, "--model_name", "tiny", "--config_overrides", SHAPE]
+    flags += ["--recipe", recipe] if recipe else []
     flags += ["--num_train_steps", steps, "--warmup_steps", 2, "--log_interval", 1, "--no_compile"]
     flags += ["--dtype", "float32"]  # the default depends on the processor
     return ["pretrain_electra", *flags, *(["--global_batch_size", batch] if batch else [])]
@@ -134,3 +136,17 @@ def tagged(count, seed=0):
     phrases = [f"{word} x O\n" for word in WORDS[:8]] + [f"{WORDS[20]} x B-one\n"] * 2
     phrases += [f"{WORDS[21]} x B-creative-work\n{WORDS[22]} x I-creative-work\n"] * 2
     return "\n".join("".join(rng.choices(phrases, k=rng.randint(1, 8))) for _ in range(count))
+
+
+def parquet(records):
+    import pyarrow.parquet
+
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
+    return file.getvalue()
+
+
+def hub_squad(records):
+    """As the hub has it: Parquet, with the answers' texts and starts in lists of their own."""
+    keys = ("text", "answer_start")
+    return parquet([r | {"answers": {key: [answer[key] for answer in r["answers"]] for key in keys}} for r in records])

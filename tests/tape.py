@@ -37,7 +37,5 @@ class Tape(TorchDispatchMode):
 
 
 def install():
-    for name in ("synchronize", "set_stream", "Stream", "current_stream", "current_device", "default_generators"):
-        setattr(torch.cuda, name, mock.MagicMock())
-    torch.cuda.CUDAGraph, torch.cuda.graph = Tape, lambda tape, **_: tape
-    model.Job.has_graphs = property(lambda _: True, lambda *_: None)
+    torch.cuda.current_stream, torch.cuda.CUDAGraph, torch.cuda.graph = mock.MagicMock(), Tape, lambda tape, **_: tape
+    model.Job.has_graphs = True

@@ -9,7 +9,7 @@ import pytest
 import samples
 import torch
 import transformers
-from harness import assert_same_weights, records, refuse, run
+from harness import assert_same_weights, batch_of, records, refuse, run
 
 import model
 import pretrain_electra
@@ -93,14 +93,14 @@ def test_the_loss_and_gradient_are_the_definitions(job_for, shards, variant):
     args = pretrain_ablations.read_settings(list(map(str, flags)))
     corpus, job = pretrain_electra.Corpus(args), job_for(args)
     kind = functools.partial(pretrain_ablations.VARIANTS[variant], corpus=corpus)
-    network = pretrain_electra.build_model(args, corpus, kind)[0]
+    network = pretrain_electra.build_model(args, corpus, {}, kind)
     for parameter in network.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
-    rows = pretrain_electra.load_batch(corpus, corpus.train, range(40), 40, job, 0)
+    rows = batch_of(network, corpus, corpus.train, range(40), 40, job)
     full = rows.real.all(1)  # at the ends of a padded row, Electric's shift reaches into the padding
     taken = torch.cat([full.nonzero()[:2, 0], (full if variant == "electric" else ~full).nonzero()[-1]])
     batch = pretrain_electra.Batch(*(x[taken] for x in rows))
-    loss, _, _, corrupted = network(batch, network.totals(batch))
+    loss, _, corrupted = network(batch, network.totals(batch))
 
     counts = torch.from_numpy(np.bincount(samples.tokens(shards), minlength=400)).double().clamp(min=1e-3)
     first, second = [], []

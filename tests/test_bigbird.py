@@ -58,7 +58,7 @@ def training(shards, output, *flags):
     + [(61, False, {"attention_type": "original_full"})],
 )
 def test_logits_and_gradients_are_those_of_transformers(tmp_path, shards, length, train, options, monkeypatch):
-    monkeypatch.setattr(bigbird, "_GATHERED", 1200)  # several parts
+    monkeypatch.setattr("bigbird._GATHERED", 1200)  # several parts
     config = transformers.BigBirdConfig(**SIZES | {"block_size": 4, "num_random_blocks": 2} | options)
     theirs = saved_by_transformers(tmp_path, shards, transformers.BigBirdForMaskedLM(config)).train(train)
     ours, rows = loaded(tmp_path).train(train), ragged(length)
@@ -89,7 +89,7 @@ def test_the_largest_tensor_grows_as_the_length_does():
             self.size = max(self.size, out.numel() if isinstance(out, torch.Tensor) else 0)
             return out
 
-    encoder, sizes = bigbird.Encoder(bigbird.Config(1, 8, 2, 8, 8, 400, 2048, block_size=4)), []
+    encoder, sizes = bigbird.BigBird(bigbird.Config(1, 8, 2, 8, 8, 400, 2048, block_size=4)).encoder, []
     for length in (512, 2048):
         with Largest() as largest:
             encoder(*ragged(length)).sum().backward()
@@ -112,7 +112,7 @@ def test_two_killed_ranks_resume_to_the_same_bits_and_transformers_loads_the_mod
     run(*command)
     theirs, report = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "run/model", output_loading_info=True)
     state, rows = last_state(tmp_path / "run"), ragged(32)
-    ours = bigbird.MaskedLm(bigbird.Config(**state["configs"]["generator"])).eval()
+    ours = bigbird.MaskedLm(bigbird.Config(**state["configs"]["generator"]), None).eval()
     ours.load_state_dict(state["model"])
     torch.testing.assert_close(ours.generator(*rows), logits_of(theirs, *rows), rtol=0, atol=1e-4)
     assert not any(report.values()) and theirs.bert.attention_type == "block_sparse"

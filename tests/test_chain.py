@@ -57,18 +57,18 @@ def test_gluonnlp_commands_port(tmp_path, corpus, squad):
     run("prepare_data", "--input", corpus, "--output", tmp_path / "shards", "--vocab_size", 400)
     smaller = f"--config_overrides {samples.SHAPE},num_hidden_layers=2,num_attention_heads=2"
     smaller += " --batch_size 4 --num_train_steps 2"
-    flags = f"""--model_name google_electra_base --data shards --generator_units_scale 0.25 --gpus 0,1 --do_train
+    flags = f"""--model_name google_electra_base --data shards --generator_units_scale 0.25 --gpus -1 --do_train
         --do_eval --output_dir output --num_accumulated 1 --batch_size 128 --lr 5e-4 --wd 0.01 --max_seq_len 128
         --max_grad_norm 1 --warmup_steps 10000 --num_train_steps 1000000 --log_interval 200 --save_interval 50000
         --mask_prob 0.15 --comm_backend horovod {smaller}"""
     output = run("pretrain_electra", *flags.split(), ranks=2, cwd=tmp_path)
-    assert "--gpus 0,1 has no effect" in output and "uses gloo" in output and records(tmp_path / "output", "valid")
+    assert "2 x cpu" in output and records(tmp_path / "output", "valid")
     assert last_state(tmp_path / "output")["settings"]["global_batch_size"] == 8
     (tmp_path / "squad").mkdir()
     for split in ("train", "dev"):
         shutil.copy(squad, tmp_path / f"squad/{split}-v1.1.json")
     flags = f"""--model_name google_electra_base --data_dir squad --backbone_path {checkpoints(tmp_path / "output")[-1]}
-        --output_dir output_finetune --version 1.1 --do_eval --do_train --batch_size 32 --num_accumulated 1 --gpus 0
+        --output_dir output_finetune --version 1.1 --do_eval --do_train --batch_size 32 --num_accumulated 1 --gpus -1
         --epochs 2 --lr 3e-4 --layerwise_decay 0.8 --warmup_ratio 0.1 --max_saved_ckpt 6 --all_evaluate --wd 0
         --max_seq_length 128 --max_grad_norm 0.1 --overwrite_cache"""
     assert "best checkpoint: checkpoint-0000002.pt" in run("finetune_squad", *flags.split(), cwd=tmp_path)
@@ -110,7 +110,7 @@ def test_every_shared_question_file_runs(tmp_path, data):
     flags = ["--max_seq_length", 384, "--qa_head", "linear"]
     files = [*data.glob("squad/*"), *data.glob("multilingual/*")]
     for file in files:
-        output = run(*samples.finetuning(backbone, file, tmp_path / file.name, steps=2), *flags)
+        output = run(*samples.finetuning(backbone, file, tmp_path / file.name, steps=2), *flags, "--allow_unknown")
         print(next(line for line in output.splitlines() if " windows; " in line))
         results, texts = (
             json.loads((tmp_path / file.name / f"{name}.json").read_text()) for name in ("results", "predictions")

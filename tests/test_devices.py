@@ -6,13 +6,14 @@ import math
 import pytest
 import samples
 import torch
-from harness import assert_same_weights, last_state, records, refuse, run
+from harness import assert_same_weights, batch_of, last_state, records, refuse, run, train_here
 from test_kernels import assert_same_with_gradients, naive_attention
 from test_pretraining import prepared
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import finetune_squad
 import model
 import pretrain_electra
 
@@ -28,15 +29,14 @@ def column(folder, name="loss"):
     return [record[name] for record in records(folder)]
 
 
-def test_the_step_traces_whole_and_never_recompiles(job_for, shards):
-    electra, corpus, job = prepared(job_for, shards, "--dtype", "bfloat16", "--disallow_correct")
+def test_the_step_traces_whole_and_never_recompiles(job_for, shards, tmp_path, monkeypatch):
+    electra, corpus, job = prepared(job_for, shards, "--dtype", "bfloat16", "--disallow_correct", "--compile")
     counter = CompileCounterWithBackend("aot_eager")
-    electra.compile(backend=counter, fullgraph=True, dynamic=False)
-    ddp, optimizer = job.distribute(electra, None), model.Optimizer(electra, job.args)
-    for step in range(3):
-        batch = pretrain_electra.training_batch(corpus, step, 7, 3, job)
-        _, norm = pretrain_electra.train_step(ddp, optimizer, batch, 3, 1e-3 * step, job)
-        assert norm.isfinite() and pretrain_electra.evaluate(electra, corpus, job, 3)["loss"] > 0
+    monkeypatch.setattr(job, "compile", lambda whole: whole.compile(backend=counter, fullgraph=True, dynamic=False))
+    lines = train_here(
+        electra, corpus, job, tmp_path, 3, global_batch_size=7, batch_size=3, do_eval=True, eval_interval=1
+    )
+    assert all(line["grad_norm"] for line in lines) and len(records(tmp_path, "valid")) == 3
     assert counter.frame_count == 1
 
 
@@ -45,13 +45,33 @@ def test_the_step_compiles_when_cut_at_ddps_buckets(job_for, shards, monkeypatch
     electra, corpus, job = prepared(job_for, shards, *samples.NO_DROPOUT)
     eager, counter = copy.deepcopy(electra), CompileCounterWithBackend("aot_eager")
     electra.compile(backend=counter, dynamic=False)
-    batch, norms = pretrain_electra.training_batch(corpus, 0, 6, 3, job), []
+    batch = batch_of(electra, corpus, corpus.train, range(3), 3, job)
     with torch._dynamo.config.patch(optimize_ddp=True):
         for network in (eager, electra):
             ddp = torch.nn.parallel.DistributedDataParallel(network, bucket_cap_mb=0.02, gradient_as_bucket_view=True)
-            norms.append(pretrain_electra.train_step(ddp, model.Optimizer(network, job.args), batch, 3, 1e-3, job)[1])
+            ddp(batch, network.totals(batch))[0].backward()
     assert counter.frame_count > 1
-    torch.testing.assert_close(*norms)
+    torch.testing.assert_close(*([p.grad for p in network.parameters()] for network in (eager, electra)))
+
+
+def test_a_compiled_reader_serves_every_shape():
+    torch.compiler.reset()
+    reader = finetune_squad.Reader(model.Config(1, 16, 2, 16, 16, 50), "paper").eval()
+    counter = CompileCounterWithBackend("aot_eager")
+    reader.compile(backend=counter, dynamic=True)
+    compiled = []
+    for rows, length in ((3, 20), (5, 11), (4, 27)):
+        ids, places = torch.randint(50, (rows, length)), torch.full([rows], 4)
+        reader(finetune_squad.Batch(ids, ids % 2, ids >= 0, places, places + 1)).sum().backward()
+        compiled.append(counter.frame_count)
+    assert compiled[0] == compiled[-1] > 0
+
+
+def test_a_compiled_step_that_computes_something_else_steps_aside(tmp_path, shards, pretrained):
+    wrong = "lambda graph, _: lambda *inputs: [2 * x if x.is_floating_point() else x for x in graph(*inputs)]"
+    prelude = f"import torch; torch.compile = lambda f, c=torch.compile, **_: c(f, backend={wrong})"
+    assert "the compiled step steps aside" in run(*samples.pretraining(shards, tmp_path), "--compile", prelude=prelude)
+    assert_same_weights(tmp_path, pretrained)
 
 
 class Waits(TorchDispatchMode):
@@ -70,15 +90,21 @@ class Waits(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("flags", [[], ["--whole_word_mask", "--dtype", "float16", "--optimizer", "muon"]])
-def test_a_step_never_waits_for_the_device(job_for, shards, flags):
-    electra, corpus, job = prepared(job_for, shards, *flags)
-    ddp = job.distribute(electra, None)
-    optimizer = model.Optimizer(electra, job.args, scale_loss=bool(flags), muon=bool(flags))
-    with Waits() as waits:
-        batch = pretrain_electra.training_batch(corpus, 0, 7, 3, job)
-        _, norm = pretrain_electra.train_step(ddp, optimizer, batch, 3, 1e-3, job)
-        assert waits.seen > 500 and not waits.found
-        norm.item(), batch.ids[batch.real]
+def test_a_step_never_waits_for_the_device(job_for, shards, tmp_path, monkeypatch, flags):
+    waits = Waits()
+
+    def watched(update, *_):
+        def step(*inputs):
+            with waits:
+                return update(*inputs)
+
+        return step
+
+    monkeypatch.setattr(pretrain_electra, "_tuned", watched)
+    train_here(*prepared(job_for, shards, *flags), tmp_path, 1, global_batch_size=7, batch_size=3)
+    assert waits.seen > 500 and not waits.found
+    with waits:
+        torch.ones(1).item(), torch.ones(2)[torch.ones(2) > 0]
     assert len(waits.found) == 2
 
 
@@ -111,11 +137,15 @@ def test_ranks_take_bfloat16_only_if_all_have_it(tmp_path, shards):
     )
 
 
-@pytest.mark.parametrize("flags, warns", [([], True), (["--gpus", "-1"], False)])
-def test_an_unusable_gpu_is_announced(tmp_path, shards, flags, warns):
+def test_a_gpu_that_torch_cannot_use_is_refused(tmp_path, shards):
     prelude = """import glob, os, torch; torch.cuda.is_available = lambda: False; del os.environ["CUDA_VISIBLE_DEVICES"]
 glob.glob = lambda pattern, **_: ["/dev/nvidia0"] * ("nvidia" in pattern)"""
-    assert ("RUNS ON THE CPU" in run(*samples.pretraining(shards, tmp_path, 1), *flags, prelude=prelude)) == warns
+    too_new = "import torch; torch.cuda.is_available = lambda: True; torch.cuda.device_count = lambda: 1\n"
+    too_new += "def ones(*_, **__): raise RuntimeError('no kernel image')\ntorch.ones = ones"
+    command = samples.pretraining(shards, tmp_path, 1)
+    for flags, fault in (([], prelude), (["--gpus", "0,1"], ""), ([], too_new)):
+        assert "--gpus -1" in refuse(*command, *flags, prelude=fault)
+    run(*command, "--gpus", "-1", prelude=prelude)
 
 
 def test_a_compiled_backward_pass_runs_outside_autocast_as_an_eager_one_does(job_for, shards, monkeypatch):
@@ -138,14 +168,14 @@ def test_a_compiled_backward_pass_runs_outside_autocast_as_an_eager_one_does(job
 def test_logged_flops_are_those_that_torch_counts(job_for, shards):
     electra, corpus, job = prepared(job_for, shards)
     with FlopCounterMode(display=False) as counter:
-        electra(pretrain_electra.training_batch(corpus, 0, 4, 4, job), torch.ones(2))[0].backward()
+        electra(batch_of(electra, corpus, corpus.train, range(4), 4, job), torch.ones(2))[0].backward()
     ours = 4 * 32 * electra.flops_per_token(32, 0.15)
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.02)  # it counts the vocabulary's padding too
 
 
 def test_mfu_is_given_only_for_a_known_card(job_for, shards, monkeypatch):
     job = prepared(job_for, shards, "--dtype", "bfloat16")[2]
-    job.device = torch.device("cuda")
+    job.cuda = True
     for card, known in (("NVIDIA H100 80GB HBM3", {"mfu": 0.5}), ("NVIDIA RTX A1000", {})):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda card=card: card)
         assert job.speed(989e12, 2) == {"tflops": 494.5} | known
@@ -201,7 +231,7 @@ def test_gpu_attention_against_float64(job_for, shards, dtype, atol, length):
     qkv = torch.randn(3, length, 3 * 128, device="cuda", requires_grad=True)
     real = (torch.arange(length) < torch.tensor([[length], [30], [5]])).cuda()
     with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-        actual = model.attention(qkv, torch.where(real, 0.0, -10000.0)[:, None, None], 2, 0.0)
+        actual = model.torch_attention(qkv, torch.where(real, 0.0, -10000.0)[:, None, None], 2, 0.0)
     assert_same_with_gradients(actual, naive_attention(qkv, real, 2), qkv, atol)
 
 
@@ -210,7 +240,7 @@ def test_gpu_attention_dropout_rate(job_for, shards):
     prepared(job_for, shards)
     qkv = torch.cat([torch.zeros(64, 128), torch.eye(64)], 1).repeat(512, 1, 1).cuda()  # the output is the weights
     with torch.autocast("cuda", torch.bfloat16):
-        weights = model.attention(qkv, torch.zeros(512, 1, 1, 64, device="cuda"), 1, 0.1)
+        weights = model.torch_attention(qkv, torch.zeros(512, 1, 1, 64, device="cuda"), 1, 0.1)
     assert float((weights == 0).double().mean()) == pytest.approx(0.1, abs=0.003)
 
 

@@ -35,7 +35,7 @@ def other(shards, tmp_path_factory):
 @given(st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(sum), st.integers(0, 10**11))
 def test_rows_are_drawn_in_their_shares_and_each_folder_in_whole_epochs(shards, other, weights, start):
     manifests = {folder: samples.manifest(folder) for folder in (shards, other, other / "../shards")}
-    mixed = pretrain_electra.Shards(manifests, "train", weights=weights)
+    mixed = pretrain_electra.Shards(manifests, "train", 400, weights)
     rows, ends = mixed.shuffled(range(start, start + 600), 1), np.cumsum(mixed.sizes)
     assert rows[123:456].tolist() == mixed.shuffled(range(start + 123, start + 456), 1).tolist()
     drawn = np.bincount(np.searchsorted(ends, rows, "right"), minlength=3)
@@ -59,7 +59,7 @@ def test_a_mixed_run_lists_its_folders_scores_each_and_resumes(tmp_path, shards,
         run("pretrain_electra", "--data", other, "--output_dir", tmp_path / "run", "--do_eval").splitlines()[-1]
     )
     assert records(tmp_path / "run", "valid")[0][f"gen_loss/{other}"] == pytest.approx(alone["gen_loss"], rel=1e-5)
-    assert "give --data_weights" in run(*samples.pretraining(f"{shards},{shards}/", tmp_path / "twice", steps=1))
+    assert "give --data_weights" in refuse(*samples.pretraining(f"{shards},{shards}/", tmp_path / "twice", steps=1))
 
 
 def continuing(shards, output, discriminator, generator):
@@ -82,7 +82,7 @@ def test_the_score_before_is_given_alone_and_at_step_0(tmp_path, shards, pretrai
     assert before == pytest.approx(expected | {"step": 0}, abs=1e-4) and not (tmp_path / "run").exists()
     assert "replaced by" not in run(*command) and records(tmp_path / "run", "valid")[0] == pytest.approx(before)
     unrelated = continuing(shards, tmp_path / "mixed", pretrained, checkpoints(pretrained)[0])
-    assert "the generator's embeddings are replaced by" in run(*unrelated, "--do_eval")
+    assert "its embeddings are replaced by" in refuse(*unrelated, "--do_eval") and "replaced by" in run(*unrelated)
 
 
 def test_added_tokens_start_from_the_mean_of_their_pieces(tmp_path, corpus, shards, pretrained):

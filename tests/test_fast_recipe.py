@@ -28,7 +28,7 @@ def new_model(shape, length):
     args = settings("--model_name", SHAPES[shape][0], "--config_overrides", SHAPES[shape][1])
     tokenizer = SimpleNamespace(get_vocab=lambda: {"last": 999})
     corpus = SimpleNamespace(length=length, tokenizer=tokenizer, token_counts=torch.arange)
-    return pe.build_model(args, corpus)[0].requires_grad_(False)
+    return pe.build_model(args, corpus, {}).requires_grad_(False)
 
 
 def attention_of(encoder, ids, segments):
@@ -42,7 +42,7 @@ def attention_of(encoder, ids, segments):
 
 
 def training(shards, output, **sizes):
-    return [*samples.pretraining(shards, output, **sizes), "--recipe", "fast"]
+    return samples.pretraining(shards, output, **sizes, recipe="fast")
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,6 @@ def test_flags_override_its_defaults_and_the_papers_stay():
     changed = settings("--optimizer", "adamw", "--wd", 0, "--mask_prob", 0.1, "--hidden_dropout_prob", 0.2)
     assert (changed.lr, changed.wd, changed.mask_prob, changed.hidden_dropout_prob) == (5e-4, 0, 0.1, 0.2)
     assert settings("--config_overrides", "hidden_dropout_prob=0.3").hidden_dropout_prob == 0.3
-    assert pe.with_recipe_of({"settings": {}}, settings()).recipe == "paper"  # a checkpoint from before the flag
     assert settings("--model_name", "tiny").num_train_steps * 32 * 128 <= 60e6
 
 

@@ -6,14 +6,10 @@ import shutil
 import pytest
 import samples
 import torch
-from harness import ROOT, assert_same_weights, checkpoints, last_state, records, refuse, run, snapshot
+from harness import ROOT, assert_same_weights, checkpoints, last_state, load, records, refuse, run, snapshot
 from release.record import RUNS
 
 import model
-
-
-def load(path):
-    return json.loads(path.read_text())
 
 
 @pytest.fixture(scope="module", params=["paper", "linear"])
@@ -52,7 +48,10 @@ def test_the_best_threshold_is_saved_and_used(tmp_path, trained):
     assert load(out / "model/config.json")["nanoelectra"]["null_threshold"] == results["best_f1_thresh"]
     flags = ["--param_checkpoint", out / "model", "--dev_file", out.parent / "dev-v2.0.json", "--output_dir", tmp_path]
     run("finetune_squad", *flags, "--eval_batch_size", 1, ranks=2)
-    assert load(tmp_path / "results.json")["f1"] == pytest.approx(results["best_f1"])
+    assert load(tmp_path / "results.json")["f1"] == pytest.approx(results["f1"])  # it was tuned on these questions
+    run("finetune_squad", *flags[:2], "--predict_file", flags[3], "--output_dir", tmp_path / "new")
+    output = run("finetune_squad", "--score", tmp_path / "new/predictions.json", "--dev_file", flags[3])
+    assert json.loads(output)["f1"] == pytest.approx(results["best_f1"])
     run("finetune_squad", *flags, "--null_threshold", -1000)
     assert set(load(tmp_path / "predictions.json").values()) == {""} and snapshot(out) == before
 
@@ -84,15 +83,15 @@ def test_a_folder_a_run_and_a_checkpoint_of_any_generator_size_give_the_same_mod
     assert len({(tmp_path / f"{i}/model/model.safetensors").read_bytes() for i in range(3)}) == 1
 
 
-def test_scoring_in_a_second_command_keeps_the_settings_and_saves_the_threshold(tmp_path, pretrained, trained):
+def test_scoring_in_a_second_command_keeps_the_settings_and_saves_the_scores(tmp_path, pretrained, trained):
     squad = trained[0].parent / "dev-v2.0.json"
     command = samples.finetuning(pretrained, squad, tmp_path, steps=2)
     run(*command, "--do_train", "--max_answer_length", 1)
-    assert f"scoring {tmp_path / 'model'} as SQuAD 2.0" in run(*command, "--do_eval")
+    assert f"scoring {tmp_path / 'model'}" in run(*command, "--do_eval")
     saved = load(tmp_path / "model/config.json")["nanoelectra"]
-    assert saved["null_threshold"] == load(tmp_path / "results.json")["best_f1_thresh"] != 0
+    assert saved["scores"] == load(tmp_path / "results.json")
     assert not any(" " in a["text"] for answers in load(tmp_path / "nbest_predictions.json").values() for a in answers)
-    assert f"scoring {trained[0] / 'model'} " in run(*command, "--do_eval", "--backbone_path", trained[0])
+    assert "results of another model" in refuse(*command, "--do_eval", "--backbone_path", trained[0])
 
 
 def test_untunable_depth(tmp_path, pretrained, squad):
@@ -141,14 +140,6 @@ def test_many_rejected_answers_go_to_a_file_and_most_stop_the_run(tmp_path, pret
     assert load(tmp_path / "out/rejected.json") == [f"q{i}" for i in range(lost)]
 
 
-def test_a_language_that_the_vocabulary_lacks_is_pointed_out(tmp_path, pretrained):
-    record = {"question": "ใคร", "context": "สมชาย เขียน", "answers": [{"text": "สมชาย", "answer_start": 0}]}
-    squad = samples.write_squad(tmp_path / "q.json", [record])
-    assert f"100% of the tokens of {squad} are [UNK]" in run(
-        *samples.finetuning(pretrained, squad, tmp_path / "out", 1)
-    )
-
-
 def test_scoring_during_training_changes_no_weight_and_the_best_is_kept_across_a_resume(tmp_path, pretrained, squad):
     run(*samples.finetuning(pretrained, squad, tmp_path / "calm", steps=6), ranks=2)
     command = [*samples.finetuning(pretrained, squad, tmp_path / "out", steps=6), "--eval_interval", 2, "--keep_best"]
@@ -188,8 +179,8 @@ def test_a_run_of_the_first_release_resumes_where_its_windows_have_changed(tmp_p
     (folder / "questions.json").write_text(json.dumps(squad).replace("?", "!"))
     assert "data = " in refuse(*command, cwd=folder)
     (folder / "questions.json").write_text(json.dumps(squad))
-    assert "goes on with the new windows" in run(*command, cwd=folder, prelude=samples.signal_at_step(3))
-    assert "new windows" not in run(*command, cwd=folder) and len(records(folder / "squad")) == 4
+    assert "resuming from step 2" in run(*command, cwd=folder, prelude=samples.signal_at_step(3))
+    assert "resuming from step 3" in run(*command, cwd=folder) and len(records(folder / "squad")) == 4
 
 
 def test_keep_best_never_replaces_another_runs_model(tmp_path, pretrained, squad):

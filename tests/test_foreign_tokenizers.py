@@ -1,4 +1,4 @@
-"""For a folder that transformers loads, our ids are AutoTokenizer's, or we say so."""
+"""For a folder that transformers loads, our ids are AutoTokenizer's, or the folder is refused."""
 
 import json
 
@@ -43,8 +43,11 @@ URL = {"content": "[URL]", "special": True, "normalized": False}
         {"tokenizer_config": {"added_tokens_decoder": {str(N): URL}}},
     ],
 )
-def test_added_tokens_beside_a_vocab_txt(tmp_path, files):
+def test_added_tokens_beside_a_vocab_txt_are_refused_with_a_remedy_that_works(tmp_path, files):
     write(tmp_path, **files)
+    with pytest.raises(model.UserError, match="lacks the added token.*save_pretrained"):
+        ids(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert ids(tmp_path) == their_ids(tmp_path) and N in ids(tmp_path)
 
 
@@ -60,6 +63,9 @@ def test_tokenizer_config_json_decides_the_case(tmp_path):
     write(tmp_path, CASED)
     transformers.AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
     write(tmp_path, CASED, tokenizer_config={"do_lower_case": False})
+    with pytest.raises(model.UserError, match="do_lower_case"):
+        ids(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert ids(tmp_path) == their_ids(tmp_path) and CASED.index("Köln") in ids(tmp_path)
 
 
@@ -71,13 +77,13 @@ def test_tokenizer_config_json_decides_the_case(tmp_path):
             {"tokenizer_class": "BertJapaneseTokenizer", "word_tokenizer_type": "mecab"},
             "BertJapaneseTokenizer",
         ),
-        (CASED, {}, "in transformers 'koln"),
+        (CASED, {}, "makes that 'koln"),
     ],
 )
-def test_where_the_ids_differ_we_say_so(tmp_path, capsys, entries, settings, words):
+def test_where_the_ids_differ_the_folder_is_refused(tmp_path, entries, settings, words):
     write(tmp_path, entries, tokenizer_config=settings)
-    ids(tmp_path)
-    assert words in capsys.readouterr().out
+    with pytest.raises(model.UserError, match=words):
+        ids(tmp_path)
 
 
 @pytest.mark.parametrize("entry", ["MRI", "café"])

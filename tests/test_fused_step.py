@@ -34,45 +34,49 @@ def test_the_kernels_train_and_answer_as_torch_does(tmp_path, command):
         )
 
 
-PLANTED = {  # what is changed in model.py, to what, and the reason that the job must give
-    "a wrong gradient": ("d_q * SIZE**-0.5", "d_q", "attention's gradient"),
+PLANTED = {  # what is changed in model.py, to what; the kernel that must step aside, and the reason that it must give
+    "a wrong gradient": ("d_q * SIZE**-0.5", "d_q", "attention", "its gradient"),
     "other masks backward": (
         "stream, queries[None, :], keys",
         "stream + 1, queries[None, :], keys",
-        "dropout's gradient",
+        "attention",
+        "with dropout, its gradient",
     ),
-    "a kernel that can't be built": ("tl.cumsum(", "tl.no_such_function(", "no_such_function"),
+    "a kernel that can't be built": ("tl.cumsum(", "tl.no_such_function(", "head", "no_such_function"),
     "an edited bias": (
-        "-10000.0)[:, None, None]",
-        "-10000.0)[:, None, None] + real.cumsum(1)[:, None, None]",
+        "0.0)[:, None, None]",
+        "0.0)[:, None, None] + real.cumsum(1)[:, None, None]",
+        "attention",
         "output",
     ),
-    "an edited encoder": ("else _padding_bias(real)", "else _padding_bias(real.roll(1, 1))", "encoder's output"),
-    "edited masking": ("(ids != special.mask)\n", "(ids % 2 == 0)\n", "masking"),
-    "an edited sampler": ("uniforms[..., None] * masses", "uniforms[..., None] ** 2 * masses", "other tokens"),
+    "an edited encoder": ("bias = padding_bias(real)", "bias = padding_bias(real.roll(1, 1))", "attention", "output"),
+    "an edited sampler": ("uniforms[..., None] * masses", "uniforms[..., None] ** 2 * masses", "head", "other tokens"),
 }
 
 
 @pytest.mark.parametrize("fault", PLANTED)
-def test_auto_refuses_kernels_that_differ_from_their_torch_forms(tmp_path, shards, fault):
+def test_a_kernel_that_differs_from_its_plain_form_steps_aside_alone(tmp_path, shards, fault):
     pytest.importorskip("triton")
-    old, new, reason = PLANTED[fault]
+    old, new, kernel, reason = PLANTED[fault]
     source = (ROOT / "model.py").read_text()
     assert source.count(old) == 1
     (tmp_path / "model.py").write_text(source.replace(old, new))
     flags = [*samples.pretraining(shards, tmp_path / "run", steps=1)[1:], "--do_train", "--config_overrides"]
     flags += [samples.SHAPE + ",num_hidden_layers=1,num_attention_heads=1,hidden_size=64"]
     output = Launch(shutil.copy(ROOT / "pretrain_electra.py", tmp_path), flags, [KERNELS]).succeed()
-    [warning] = [line for line in output.splitlines() if "torch's kernels" in line]
-    assert reason in warning and "torch kernels" in output
+    [note] = [line for line in output.splitlines() if "steps aside" in line]
+    others = ", ".join(name for name in ("attention", "masking", "head") if name != kernel)
+    assert f"Triton's {kernel}" in note and reason in note and f"triton kernels ({others})" in output
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs two ranks on any machine")
 def test_one_ranks_mismatch_sends_all_to_torch_and_leaves_no_trace(tmp_path, shards):
     pytest.importorskip("triton")
-    prelude = "import os, model; model._compare_attention = lambda *_: 1 / (os.environ['RANK'] == '0')"
+    prelude = """import os, model
+for name in ("fused_attention", "fused_mask_tokens", "fused_loss_and_sample") * (os.environ["RANK"] == "1"):
+    setattr(model, name, None)"""
     command = samples.pretraining(shards, tmp_path / "auto", steps=2)
-    assert run(*command, ranks=2, env=KERNELS, prelude=prelude).count("torch's kernels, not the fused") == 1
+    assert run(*command, ranks=2, env=KERNELS, prelude=prelude).count("steps aside") == 3
     run(*samples.pretraining(shards, tmp_path / "torch", steps=2), ranks=2)
     assert_same_weights(tmp_path / "auto", tmp_path / "torch")
 
@@ -96,24 +100,26 @@ def test_replays_train_evaluate_and_resume_as_eager_steps_do(tmp_path, shards, f
     def command(name):
         return [*samples.pretraining(shards, tmp_path / name, steps=6), *flags.split(), "--eval_interval", 2]
 
-    assert "no CUDA graph" in run(*command("eager"), "--no_cuda_graph", prelude=GRAPHS)
+    assert "CUDA graph" not in run(*command("eager"), "--no_cuda_graph", prelude=GRAPHS)
     for prelude in (samples.signal_at_step(3), ""):
         assert "one CUDA graph a step" in run(*command("replayed"), prelude=GRAPHS + prelude)
     assert_same_run(tmp_path / "replayed", tmp_path / "eager", 1e-3 * ON_GPU)
     assert last_state(tmp_path / "replayed")["scaler"] == last_state(tmp_path / "eager")["scaler"]
 
 
-UNREPLAYABLE = {
-    "a wait": ("lambda self, lr: real(self, lr.item())", "captur"),
-    "a rate in Python": ("lambda self, lr, n=itertools.count(1): real(self, lr * next(n))", "change in the weights"),
-}
+def stepping(how):
+    return f"{GRAPHS}import itertools, model; real = model.Optimizer.step; model.Optimizer.step = {how}"
 
 
-@pytest.mark.parametrize("fault", UNREPLAYABLE)
-def test_a_step_that_cannot_be_replayed_runs_eagerly(tmp_path, shards, pretrained, fault):
-    step, reason = UNREPLAYABLE[fault]
-    prelude = f"{GRAPHS}import itertools, model; real = model.Optimizer.step; model.Optimizer.step = {step}"
-    output = run(*samples.pretraining(shards, tmp_path), prelude=prelude)
-    [warning] = [line for line in output.splitlines() if "eagerly" in line]
-    assert reason in warning and "no CUDA graph" in output
+def test_a_step_that_cannot_be_captured_is_refused_since_the_attempt_keeps_its_memory(tmp_path, shards):
+    command, waits = samples.pretraining(shards, tmp_path), stepping("lambda self, lr: real(self, lr.item())")
+    assert "pass --no_cuda_graph" in refuse(*command, prelude=waits)
+    run(*command, "--no_cuda_graph", prelude=waits)
+
+
+def test_a_replay_that_differs_steps_aside(tmp_path, shards, pretrained):
+    in_python = stepping("lambda self, lr, n=itertools.count(1): real(self, lr * next(n))")
+    output = run(*samples.pretraining(shards, tmp_path), prelude=in_python)
+    [note] = [line for line in output.splitlines() if "steps aside" in line]
+    assert "change in the weights" in note and "one CUDA graph" not in output
     assert records(tmp_path)[0]["loss"] == pytest.approx(records(pretrained)[0]["loss"], rel=1e-3)

@@ -6,26 +6,27 @@ import io
 import json
 import shutil
 
+import class_labels
 import finetune_glue as glue
+import glue_tasks
 import numpy as np
+import packing
 import pytest
 import samples
+import task_scores
 import torch
 import transformers
-from harness import ROOT, Launch, assert_same_weights, last_state, records, refuse, run
+from harness import assert_same_weights, last_state, load, records, refuse, run, run_a_copy
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
+from table_files import Example, read_examples
 
 import model
 
 SCRIPT = "baselines/finetune_glue"
 COLUMNS = ["--text_columns", "a", "b", "--label_column", "y"]
-
-
-def load(path):
-    return json.loads(path.read_text())
 
 
 def table(rows, header=("a", "b", "y"), **dialect):
@@ -42,17 +43,27 @@ def own(tmp_path, pretrained):
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(st.integers(2, 4), st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), min_size=2, max_size=40))
+@given(st.integers(2, 9), st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), min_size=2, max_size=40))
 def test_scores_are_those_of_scikit_learn_and_scipy(classes, pairs):
     x, y = np.array(pairs).T
     expected = {"pearson": stats.pearsonr(x, y)[0], "spearman": stats.spearmanr(x, y)[0]}
-    assert glue.score(x / 7, y / 3, 0) == pytest.approx(
-        {k: 100 * np.nan_to_num(v) for k, v in expected.items()}, abs=1e-8
-    )
-    x, y = x % classes, y % classes
-    f1 = metrics.f1_score(y, x, average="binary" if classes == 2 else "macro")
-    expected = {"accuracy": metrics.accuracy_score(y, x), "f1": f1, "matthews": metrics.matthews_corrcoef(y, x)}
-    assert glue.score(x, y, classes) == pytest.approx({k: 100 * v for k, v in expected.items()}, abs=1e-8)
+    expected = {name: 100 * np.nan_to_num(value) for name, value in expected.items()}
+    expected |= {"rmse": metrics.root_mean_squared_error(y / 3, x / 7), "mean_rmse": np.std(y / 3)}
+    assert task_scores.number_scores(x / 7, y / 3) == pytest.approx(expected, abs=1e-8)
+
+    x, y, names = x % classes, y % classes, list("abcdefghi"[:classes])
+    ours, always = task_scores.class_scores(x.tolist(), y.tolist(), names), 0 * y + np.bincount(y).argmax()
+    expected = {"accuracy": metrics.accuracy_score(y, x), "matthews": metrics.matthews_corrcoef(y, x)}
+    expected |= dict.fromkeys(["f1", "macro_f1"], metrics.f1_score(y, x, average="macro"))
+    expected["majority_f1"] = metrics.f1_score(y, always, average="macro")
+    expected["majority_accuracy"] = metrics.accuracy_score(y, always)
+    assert {name: ours[name] / 100 for name in expected} == pytest.approx(expected, abs=1e-8)
+    assert [list(row.values()) for row in ours["confusion"].values()] == metrics.confusion_matrix(
+        y, x, labels=range(classes)
+    ).tolist()
+    occurring = np.union1d(x, y)
+    for i, *scores, count in zip(occurring, *metrics.precision_recall_fscore_support(y, x), strict=True):
+        assert list(ours["per_class"][names[i]].values()) == pytest.approx([*(100 * np.array(scores)), count])
 
 
 @pytest.mark.parametrize(
@@ -71,8 +82,10 @@ def test_scores_are_those_of_scikit_learn_and_scipy(classes, pairs):
 )
 def test_the_real_dev_files_are_read_whole(data, task, rows):
     name = "dev_matched" if task == "mnli" else "dev"
-    examples = glue.read_glue(data / "glue" / glue.TASKS[task].folder / f"{name}.tsv.gz", task)
-    assert len(glue._targets(examples, glue.TASKS[task].labels)) == rows and all(all(x.texts) for x in examples)
+    examples = glue_tasks.read_glue(data / "glue" / glue.TASKS[task].folder / f"{name}.tsv.gz", task)
+    assert len(class_labels.with_targets(examples, glue.TASKS[task].labels, name)[1]) == rows and all(
+        all(x.texts) for x in examples
+    )
 
 
 ROWS = [('He said "no", twice', "Müller; Søn", "1"), ('"quoted"', "two\nlines", "0"), ("", "x", "1")]
@@ -84,6 +97,8 @@ FORMS = {
     "spare.csv": table([(*row, "", "") for row in ROWS], ("a", "b", "y", "", "")).encode(),
     "unicode.txt": table(ROWS, delimiter="\t").encode("utf-16"),
     "all_quoted.tsv.gz": gzip.compress(table(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL).encode()),
+    "list.json": json.dumps([dict(zip("aby", row, strict=True)) for row in ROWS], indent=2).encode(),
+    "rows.parquet": samples.parquet([dict(zip("aby", row, strict=True)) for row in ROWS]),
     "rows.jsonl": "".join(json.dumps(dict(zip("aby", row, strict=True))) + "\r\n" for row in ROWS).encode("utf-8-sig"),
 }
 
@@ -91,18 +106,18 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_tables_as_spreadsheets_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(FORMS[name])
-    assert [(*x.texts, x.label) for x in glue.read_table(tmp_path / name, "ab", "y")] == ROWS
+    assert [(*x.texts, x.label) for x in read_examples(tmp_path / name, "ab", "y")] == ROWS
 
 
 def test_quotation_marks_in_a_raw_tsv_are_text(tmp_path):
     (tmp_path / "a.tsv").write_text('a\ty\n"opens\t1\nplain\t0\ncloses"\t1\n')
-    assert [x.texts[0] for x in glue.read_table(tmp_path / "a.tsv", "a", "y")] == ['"opens', "plain", 'closes"']
+    assert [x.texts[0] for x in read_examples(tmp_path / "a.tsv", "a", "y")] == ['"opens', "plain", 'closes"']
 
 
 @pytest.mark.parametrize(
     "text, flags, message",
     [
-        ("a,c,y\nx,x,no", [], "dev.csv, line 1, needs one column 'b', and has ['a', 'c', 'y']"),
+        ("a,c,y\nx,x,no", [], "dev.csv has no single column 'b' (its header has a, c, y)"),
         ("a,b,y\nx,x,no\nx,x,maybe", [], "dev.csv, line 3, has the label 'maybe'"),
         ('a,b,y\n"x\nx",x,no\nx,no', [], "dev.csv, line 4, has 2 cells"),
         ("a,b,y\nx,x,x,no", [], "dev.csv, line 2, has 4 cells"),
@@ -119,19 +134,21 @@ def test_bad_rows_are_named_before_training(tmp_path, own, text, flags, message)
 
 def test_a_pair_loses_tokens_from_its_longer_side_and_from_the_second_on_a_tie(shards):
     pairs = [(". " * a, ". " * b) for a, b in ((9, 2), (9, 9), (9, 0))]
-    rows = glue.make_rows([glue.Example("", x) for x in pairs], [0] * 3, model.load_tokenizer(str(shards)), 10)
+    args = glue.Settings(output_dir=None, max_seq_length=10)
+    rows = glue.make_rows([Example(1, x) for x in pairs], [0] * 3, model.load_tokenizer(str(shards)), "", args)
     assert [(row.first, row.length, row.ids.count(3)) for row in rows] == [(7, 10, 2), (6, 10, 2), (10, 10, 1)]
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=20), st.integers(1, 3))
 def test_the_first_state_alone_has_the_whole_encoders_value_and_gradients(lengths, layers):
-    encoder = model._with_fixed_weights(model.Encoder, model.Config(layers, 16, 2, 16, 8, 50))
+    encoder = model.with_fixed_weights(model.Encoder, model.Config(layers, 16, 2, 16, 8, 50))
     real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     ids, direction = torch.randint(50, real.shape), torch.randn(len(lengths), 1, 16)
-    whole, encoder.packed = encoder(ids, ids % 2, real)[:, :1], True
+    whole = encoder(ids, ids % 2, real)
+    torch.testing.assert_close(packing.states(encoder, ids, ids % 2, real)[real], whole[real], atol=1e-3, rtol=1e-3)
     results = [
         (x, torch.autograd.grad((x * direction).sum(), list(encoder.parameters())))
-        for x in (whole, glue._first_state(encoder, ids, ids % 2, real))
+        for x in (whole[:, :1], packing.states(encoder, ids, ids % 2, real, first_only=True))
     ]
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
@@ -139,13 +156,21 @@ def test_the_first_state_alone_has_the_whole_encoders_value_and_gradients(length
 def test_the_first_state_drops_attention_as_the_whole_encoder_does(monkeypatch):
     monkeypatch.setattr(model, "dropout", lambda x, p: x * (1 + 5 * p * (torch.arange(x.shape[-1]) % 2)))
     encoder, ids = (
-        model._with_fixed_weights(model.Encoder, model.Config(1, 16, 2, 16, 8, 50)),
+        model.with_fixed_weights(model.Encoder, model.Config(1, 16, 2, 16, 8, 50)),
         torch.randint(50, (3, 9)),
     )
     inputs = ids, ids % 2, ids >= 0
     undropped, whole = encoder.eval()(*inputs)[:, :1], encoder.train()(*inputs)[:, :1]
-    torch.testing.assert_close(glue._first_state(encoder, *inputs), whole, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(packing.states(encoder, *inputs, first_only=True), whole, atol=1e-4, rtol=1e-4)
     assert (whole - undropped).abs().max() > 0.01
+
+
+def test_an_edit_that_packing_would_change_switches_it_off(job_for, monkeypatch):
+    job, encoder = job_for(model.TrainingSettings(output_dir=None)), model.Encoder(model.Config(2, 16, 2, 16, 16, 50))
+    assert packing.may_pack(encoder, job)
+    forward = model.Layer.forward
+    monkeypatch.setattr(model.Layer, "forward", lambda layer, x, bias: forward(layer, x + x.roll(1, 1), bias))
+    assert not packing.may_pack(encoder, job)
 
 
 def test_it_learns_resumes_over_seeds_and_labels_new_rows(tmp_path, own):
@@ -164,15 +189,13 @@ def test_it_learns_resumes_over_seeds_and_labels_new_rows(tmp_path, own):
     assert load(tmp_path / "new/predictions.json") == load(tmp_path / "out/seed-1/predictions.json")
 
 
-def test_two_ranks_resume_to_the_same_bits_and_match_one_with_only_model_py(tmp_path, own):
+def test_two_ranks_resume_to_the_same_bits_and_match_one_with_the_files_that_it_names(tmp_path, own):
     flags = [*own, "--num_train_steps", 4, "--adam_epsilon", 1e-2, *samples.NO_DROPOUT, "--output_dir"]
     run(*flags, tmp_path / "two", ranks=2)
     for prelude in (samples.signal_at_step(2), ""):
         run(*flags, tmp_path / "resumed", ranks=2, prelude=prelude)
     assert_same_weights(tmp_path / "resumed", tmp_path / "two")
-    (tmp_path / "copy").mkdir()
-    shutil.copy(ROOT / "model.py", tmp_path / "copy")
-    Launch(shutil.copy(ROOT / f"{SCRIPT}.py", tmp_path / "copy"), [*flags[1:], tmp_path / "one"], [{}]).succeed()
+    run_a_copy(tmp_path / "copy", *flags, tmp_path / "one")
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=1e-5)
 
 
@@ -188,7 +211,7 @@ def test_a_tasks_defaults_scores_and_submission(tmp_path, pretrained, task, reci
     flags = ["--task", task, "--data_dir", folder.parent, "--recipe", recipe, "--global_batch_size", 4]
     run(SCRIPT, "--backbone_path", pretrained, *flags, "--output_dir", out)
     assert last_state(out)["step"] == steps and len(load(out / "predictions.json")) == 12
-    assert load(out / "results.json").keys() == {*glue.TASKS[task].metrics, *["accuracy_mismatched"] * (task == "mnli")}
+    assert load(out / "results.json").keys() >= {*glue.TASKS[task].metrics, *["accuracy_mismatched"] * (task == "mnli")}
     header, *rows = (line.split("\t") for line in (out / "submission.tsv").read_text().splitlines())
     assert header == ["index", "prediction"] and [row[0] for row in rows] == ["0", "1", "2"]
     if task == "sts-b":  # trained on a fifth of the score, and reported on its own scale
@@ -204,7 +227,7 @@ def test_the_transformers_recipe_takes_that_librarys_steps(tmp_path, shards, own
     backbone = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**shape))
     backbone.save_pretrained(tmp_path / "backbone")
     shutil.copy(shards / "tokenizer.json", tmp_path / "backbone")
-    rows = samples.labelled(6, labels=(0.5, 4.0) if regression else ("b", "c", "a"))
+    rows = samples.labelled(6, labels=(-1.0, 1.0) if regression else ("b", "c", "a"))
     (tmp_path / "rows.csv").write_text(table(rows))
     flags = [*own, "--backbone_path", tmp_path / "backbone", "--recipe", "transformers", "--global_batch_size", 6]
     flags += ["--regression"] * regression + ["--log_interval", 1]
@@ -243,15 +266,15 @@ def test_a_fine_tuned_model_is_scored_or_trained_further_as_asked(tmp_path, pret
     further = [*task, "--param_checkpoint", tmp_path / "a", "--output_dir", tmp_path / "b"]
     assert "pass --do_train" in refuse(*further, "--epochs", 2) and "gives numbers" in refuse(*further, "--task", "rte")
     found = []
-    for flags in (["--do_train", "--do_eval"], ["--do_train", "--do_eval"], []):
-        run(*further, *flags)
-        found.append(load(tmp_path / "b/predictions.json"))
+    for folder, flags in (("b", ["--do_train", "--do_eval"]), ("b", ["--do_train", "--do_eval"]), ("c", [])):
+        run(*further, *flags, "--output_dir", tmp_path / folder)
+        found.append(load(tmp_path / folder / "predictions.json"))
     assert found[0] == found[1] != found[2] == load(tmp_path / "a/predictions.json")
 
 
 def test_labels_that_spreadsheets_respell_are_one_class():
-    examples = [glue.Example("", (), label) for label in ("10", "10.0", "1,000", "1", "TRUE", True, "2")]
-    assert glue._class_labels(examples) == ["1,000", "TRUE", "1", "2", "10"]
+    examples = [Example(1, (), label) for label in ("10", "10.0", "1,000", "1", "TRUE", True, "2")]
+    assert class_labels.classes_of(examples, "") == ["1,000", "TRUE", "1", "2", "10"]
 
 
 def test_the_papers_recipe_sums_its_loss(tmp_path, own):

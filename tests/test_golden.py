@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from harness import records, train_here
 
 import finetune_squad
 import model
@@ -38,15 +39,13 @@ def close(actual, stored):
 def use_kernels(network, fused):
     if fused:
         pytest.importorskip("triton")
-    for module in network.modules():
-        if isinstance(module, model.Encoder):
-            module.fused = fused
+        model.use_attention(network, model.fused_attention)
 
 
 @pytest.mark.parametrize("micro, fused", [(4, False), (1, False), (4, True)])
-def test_five_pretraining_steps(job_for, monkeypatch, micro, fused):
+def test_five_pretraining_steps(job_for, monkeypatch, tmp_path, shards, micro, fused):
     gold, settings = load("pretrain")
-    args = pretrain_electra.parse_args(["--data", "-", "--output_dir", "-"])
+    args = pretrain_electra.read_settings(["--data", str(shards), "--output_dir", "-", "--dtype", "float32"])
     configs = {part: config_of(settings[part]) for part in ("discriminator", "generator")}
     assert configs["discriminator"].generator(0.25) == configs["generator"]
     electra = pretrain_electra.Electra(configs, args)
@@ -54,6 +53,7 @@ def test_five_pretraining_steps(job_for, monkeypatch, micro, fused):
         electra.get_submodule(part).load_state_dict(weights(gold, f"{part}/", config))
 
     use_kernels(electra, fused)
+    head = electra.loss_and_sample = model.fused_loss_and_sample if fused else model.loss_and_sample
 
     # The reference fixes its samples. Ours come from the real sampler, given the middle of each one's interval.
     probs = gold["gen_logits"].softmax(-1)
@@ -64,33 +64,34 @@ def test_five_pretraining_steps(job_for, monkeypatch, micro, fused):
     )
     logits = electra.generator(batch.masked_ids, batch.segments, real, batch.positions)
     close(logits[..., :64], gold["gen_logits"])
-    loss, sums, calls, corrupted = electra(batch, torch.stack([used.sum(), real.sum()]))
+    loss, calls, corrupted = electra(batch, torch.stack([used.sum(), real.sum()]))
     compared = real | (not fused)  # the kernels do no work on padding
     close(calls[compared], gold["disc_logits"][compared])
     close(loss, gold["total_loss"])
     assert torch.equal((corrupted != batch.ids).long(), gold["disc_labels"])
     job = job_for(args)
-    metrics = pretrain_electra.summarise(sums, electra)
+    metrics = job.means(electra.metrics)
     close(torch.tensor(metrics["gen_loss"]), gold["mlm_loss"])
     close(torch.tensor(metrics["disc_loss"]), gold["disc_loss"])
 
-    head = "fused_loss_and_sample" if fused else "loss_and_sample"
-
     def fixed_samples(logits, targets, samples, *options):
-        losses, _, correct = getattr(model, head)(logits, targets, torch.zeros_like(uniforms[: len(logits)]), *options)
+        losses, _, correct = head(logits, targets, torch.zeros_like(uniforms[: len(logits)]), *options)
         return losses, samples, correct
 
-    monkeypatch.setattr(pretrain_electra, head, fixed_samples)  # the intervals move with the weights
+    # The trainer's own loop, on the reference's one batch. The samples' intervals move with the weights.
     batch = batch._replace(uniforms=gold["sampled_ids"])
-    ddp, optimizer = job.distribute(electra, None), model.Optimizer(electra, args)
-    for step in range(5):
-        lr = model.learning_rate(step, 0.01, 2, 10)
-        assert lr == pytest.approx(float(gold["step_lr"][step]), rel=1e-6, abs=0)
-        sums, norm = pretrain_electra.train_step(ddp, optimizer, batch, micro, lr, job)
-        close(norm, gold["step_grad_norm"][step])
-        close(torch.tensor(pretrain_electra.summarise(sums, electra)["loss"]), gold["step_total_loss"][step])
-        if step == 0:
-            close(norm, gold["grad_norm"])
+    electra.loss_and_sample, electra.mask = fixed_samples, lambda *_: batch
+    monkeypatch.setattr(pretrain_electra, "_choose_kernels", lambda *_: None)
+    monkeypatch.setattr(pretrain_electra, "_spot_check", lambda *_: None)
+    monkeypatch.setattr(job, "should_stop", iter([False] * 5 + [True]).__next__)
+    schedule = {"lr": 0.01, "warmup_steps": 2, "batch_size": micro, "global_batch_size": 4}
+    with pytest.raises(model.Stopped):
+        train_here(electra, pretrain_electra.Corpus(args), job, tmp_path, 10, **schedule)
+    for step, line in zip(range(5), records(tmp_path), strict=True):
+        assert line["lr"] == pytest.approx(float(gold["step_lr"][step]), rel=1e-6, abs=0)
+        close(torch.tensor(line["grad_norm"]), gold["step_grad_norm"][step])
+        close(torch.tensor(line["loss"]), gold["step_total_loss"][step])
+    close(torch.tensor(records(tmp_path)[0]["grad_norm"]), gold["grad_norm"])
     for part, config in configs.items():
         after = weights(gold, f"after/{part}/", config)
         torch.testing.assert_close(dict(electra.get_submodule(part).state_dict()), after, atol=5e-5, rtol=0)
@@ -118,14 +119,13 @@ def test_squad_logits_loss_and_beams(reader, fused):
     close(reader(batch), gold["per_example_loss"])
     close(reader(batch).sum(), gold["total_loss"])
     names = ("start_top_index", "start_top_log_probs", "end_top_index", "end_top_log_probs", "answerable_logit")
-    for actual, name in zip(reader.beams(batch, 5, 5), names, strict=True):
+    for actual, name in zip(reader.beams(batch, 5, 5)[:5], names, strict=True):
         close(actual, gold[name])
 
 
 def test_squad_rate_multipliers(reader):
     reader, _, settings = reader
-    args = finetune_squad.parse_args(["--train_file", "-", "--output_dir", "-", "--layerwise_decay", "0.8"])
-    optimizer = finetune_squad.make_optimizer(reader, args, scale_loss=False)
+    optimizer = model.layerwise_optimizer(reader, finetune_squad.Settings(), 0.8)
     of_parameter = {id(p): group["multiplier"] for group in optimizer.adam.param_groups for p in group["params"]}
     filled = {name: torch.full((3,), of_parameter[id(p)], dtype=float) for name, p in reader.named_parameters()}
     actual = {name: float(x[0]) for name, x in model.to_transformers(filled, reader.encoder.config).items()}

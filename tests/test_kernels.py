@@ -1,5 +1,6 @@
 """Each kernel against a naive version, forward and backward."""
 
+import functools
 import math
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import model
 import pretrain_electra
 
 SPECIAL = model.SpecialIds(pad=2, cls=0, sep=1, mask=3)
+faster = functools.partial(model.faster_attention, ("torch", "blocks"))
 
 
 def naive_attention(qkv, real, heads, keep=None):
@@ -41,7 +43,7 @@ def test_attention(monkeypatch, p, block):
     torch.manual_seed(1)
     keep = torch.cat([model.dropout(ones, p) for ones in torch.ones(3, 2, 20, 20).split(block, 2)], 2)
     torch.manual_seed(1)
-    actual = model.attention(qkv, torch.where(real, 0.0, -10000.0)[:, None, None], 2, p)
+    actual = faster(qkv, model.padding_bias(real), 2, p)
     assert_same_with_gradients(actual, naive_attention(qkv, real, 2, keep), qkv)
 
 
@@ -53,8 +55,8 @@ def test_torchs_gpu_attention_gets_only_what_it_fuses_and_gets_right(monkeypatch
         F, "scaled_dot_product_attention", lambda *a, **k: calls.append(a[0].shape) or real_attention(*a, **k)
     )
     qkv, real = torch.randn(3, 20, 3 * 2 * size, requires_grad=True), torch.arange(20) < torch.tensor([[20], [11], [1]])
-    actual = model._attend_on_gpu(*qkv.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4), model._padding_bias(real), 0.0)
-    assert_same_with_gradients(actual.transpose(1, 2).flatten(2), naive_attention(qkv, real, 2), qkv)
+    actual = model.torch_attention(qkv, model.padding_bias(real), 2, 0.0)
+    assert_same_with_gradients(actual, naive_attention(qkv, real, 2), qkv)
     assert [shape[2:] for shape in calls] == [(queries, {8: 8, 26: 32}[size]) for queries in (7, 7, 6)]
 
 
@@ -62,7 +64,7 @@ def test_torchs_gpu_attention_gets_only_what_it_fuses_and_gets_right(monkeypatch
     "rows, inputs, outputs", [(300, 64, 256), (300, 256, 64), (5, 3, 1), (2**16, 64, 1), (0, 8, 8)]
 )
 def test_a_jobs_matrix_products_are_right(job_for, rows, inputs, outputs):
-    job_for(pretrain_electra.parse_args(["--data", "-", "--output_dir", "-"]))  # which may hand them to oneDNN
+    job_for(pretrain_electra.read_settings(["--data", "-", "--output_dir", "-"]))  # which may hand them to oneDNN
     x, layer = torch.randn(rows, 2 * inputs, requires_grad=True), torch.nn.Linear(inputs, outputs)
     for part in (x[:, :inputs].clone(), x[:, ::2]):
         expected = part.double() @ layer.weight.double().T + layer.bias
@@ -73,18 +75,18 @@ def test_attention_with_dropout_keeps_memory_linear_in_length(monkeypatch):
     monkeypatch.setattr(model, "_ATTENTION_SCORES", 2**14)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
-        model.attention(torch.randn(1, 512, 48, requires_grad=True), torch.zeros(1, 1, 1, 512), 2, 0.1)
+        faster(torch.randn(1, 512, 48, requires_grad=True), torch.zeros(1, 1, 1, 512), 2, 0.1)
     assert 0 < sum(saved) <= 512 * 48 + 512  # its two inputs, and no score
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_heap_does_not_grow_with_the_blocks_of_attention():
     code = """import re, torch, model, pretrain_electra
-model.Job(pretrain_electra.parse_args("--data - --output_dir - --gpus -1".split()))  # which tunes the allocator
+model.Job(pretrain_electra.read_settings("--data - --output_dir - --gpus -1".split()))  # which tunes the allocator
 model._ATTENTION_SCORES = 2**20
 for length in (2048, 8192):
     qkv = torch.randn(1, length, 24, requires_grad=True)
-    model.attention(qkv, torch.zeros(1, 1, 1, length), 1, 0.1).sum().backward()
+    model.attention_in_blocks(qkv, torch.zeros(1, 1, 1, length), 1, 0.1).sum().backward()
     print(re.search(r"VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 """
     before, after = map(int, subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split())
@@ -94,7 +96,7 @@ for length in (2048, 8192):
 def test_attention_in_blocks_under_autocast_and_compile(monkeypatch):
     monkeypatch.setattr(model, "_ATTENTION_SCORES", 2 * 20 * 6)
     qkv, bias, results = torch.randn(3, 20, 3 * 16, requires_grad=True), torch.zeros(3, 1, 1, 20), []
-    for attention, low in ((model.attention, False), (torch.compile(model.attention, backend="eager"), True)):
+    for attention, low in ((faster, False), (torch.compile(faster, backend="eager"), True)):
         torch.manual_seed(1)
         with torch.autocast("cpu", enabled=low):
             results.append(attention(qkv.bfloat16() if low else qkv, bias, 2, 0.3))
@@ -212,7 +214,7 @@ def test_initialisation():
 
 
 def test_float16_loss_scale_halves_grows_and_is_saved():
-    args, layer = pretrain_electra.parse_args(["--data", "-", "--output_dir", "-"]), torch.nn.Linear(2, 2)
+    args, layer = pretrain_electra.read_settings(["--data", "-", "--output_dir", "-"]), torch.nn.Linear(2, 2)
     optimizer, before = model.Optimizer(layer, args, scale_loss=True), layer.weight.detach().clone()
     (layer.weight.sum() * math.inf).backward()
     optimizer.step(0.1)
@@ -224,26 +226,6 @@ def test_float16_loss_scale_halves_grows_and_is_saved():
     resumed = model.Optimizer(layer, args, scale_loss=True)
     resumed.load_state_dict(optimizer.state_dict())
     assert resumed.loss_scale == 128 and resumed.good_steps == 2000
-
-
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=20))
-def test_a_packed_encoder_gives_the_padded_ones_states_and_gradients(lengths):
-    encoder = model._with_fixed_weights(model.Encoder, model.Config(2, 16, 2, 16, 8, 50))
-    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    ids, direction, results = torch.randint(50, real.shape), torch.randn(sum(lengths), 16), []
-    for encoder.packed in (False, True):
-        states = encoder(ids, ids % 2, real)[real]
-        results.append((states, torch.autograd.grad((states * direction).sum(), list(encoder.parameters()))))
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
-
-
-def test_an_edit_that_packing_would_change_switches_it_off(job_for, monkeypatch):
-    job, config = job_for(model.TrainingSettings(output_dir=None)), model.Config(1, 16, 2, 16, 16, 50)
-    job._pack(plain := model.Encoder(config))
-    forward = model.Layer.forward
-    monkeypatch.setattr(model.Layer, "forward", lambda layer, x, bias: forward(layer, x + x.roll(1, 1), bias))
-    job._pack(edited := model.Encoder(config))
-    assert not edited.packed and plain.packed
 
 
 def test_a_target_whose_probability_rounds_to_0_keeps_its_loss_and_gradient():

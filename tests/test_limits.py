@@ -59,7 +59,7 @@ def test_a_huge_tar_header_and_a_huge_token_id(tmp_path, corpus, shards):
     [
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"hidden_size": 2**15}, "with shape (64, 32768)"),
-        ({"vocab_size": 2**22, "embedding_size": 2048}, "with shape (4194304, 2048)"),
+        ({"vocab_size": 2**22, "embedding_size": 2048}, "400 tokens and the model 4,194,304"),
         ({"nanoelectra": [1]}, "format version None"),
         ({"nanoelectra": {"format_version": 1, "trained_length": "x"}}, "trained_length 'x'"),
     ],
@@ -90,3 +90,14 @@ def test_an_absurd_flag(line):
 def test_an_absurd_shape(tmp_path, shards, shape):
     message = refuse_cheaply(*samples.pretraining(shards, tmp_path / "run"), "--config_overrides", shape)
     assert "32,768" in message or "the limit is" in message
+
+
+def test_an_open_quotation_mark_in_a_large_table(tmp_path, shards):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b'id,text\n1,"' + (b"2,some text " * 4 + b"\n") * 2_300_000, 1))
+    flags = ["--input", tmp_path / "a.csv.gz", "--output", tmp_path / "out", "--tokenizer", shards]
+    assert "line 2, has a stray quotation mark" in refuse_cheaply("prepare_data", *flags)
+
+
+def test_a_batch_that_two_flags_multiply_past_the_limit(tmp_path, command):
+    flags = ["--batch_size", 2**20, "--num_accumulated", 2**20]
+    assert "is past 1,048,576" in refuse_cheaply(*command(tmp_path, batch=None), *flags)

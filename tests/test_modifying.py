@@ -92,7 +92,7 @@ def test_a_new_loss_term_is_logged_as_it_is_optimised(tmp_path, edited):
     edited("A new loss term, and a metric").run(0, "--batch_size", 1, ranks=2)
     for line in records(tmp_path / "run") + records(tmp_path / "run", "valid"):
         assert line["squared_logit"] > 1e-3
-        assert line["loss"] == pytest.approx(line["gen_loss"] + 50 * line["disc_loss"] + 5 * line["squared_logit"])
+        assert line["loss"] == pytest.approx(line["gen_loss"] + 20 * line["disc_loss"] + 5 * line["squared_logit"])
 
 
 def test_a_new_flag_guards_resume_and_new_fields_keep_their_types(tmp_path, edited):
@@ -109,7 +109,7 @@ def test_a_new_flag_guards_resume_and_new_fields_keep_their_types(tmp_path, edit
     copy.run(0, "--output_dir", "off", "--config_overrides", "scale_words=False", prelude=samples.signal_at_step(2))
     assert last_state(tmp_path / "off")["configs"]["generator"]["scale_words"] is False
     assert "changed" not in run("extract_backbone", tmp_path / "off", "--output", tmp_path / "plain")
-    unedited = [*copy.commands[0][:7], *SHORT, "--config_overrides", "scale_words=False", "--output_dir", "off"]
+    unedited = [*copy.commands[0][:7], *SHORT, "--output_dir", "off"]
     assert "final_lr = 0.0001, which this script doesn't have" in refuse(*unedited, cwd=tmp_path)
 
     start(
@@ -145,7 +145,7 @@ def test_an_oserror_in_ones_own_code_keeps_its_traceback(tmp_path, command):
     "old, new, kind",
     [
         ("self.down(F.gelu(self.up(x)))", "self.down(F.gelu(self.up(x), approximate='tanh'))", "Encoder"),
-        ("in list(self.layers)[", "in [*self.layers[:-2], self.layers[-1], self.layers[-2]][", "Encoder"),
+        ("in self.layers:", "in [*self.layers[:-2], self.layers[-1], self.layers[-2]]:", "Encoder"),
         ("position.weight[: ids.shape[1]]", "position.weight[torch.arange(ids.shape[1]) % 256]", "Encoder"),
         ("self.lm_norm(F.gelu(", "self.lm_norm(F.relu(", "Generator"),
         ("self.rtd_out(F.gelu(", "self.rtd_out(F.relu(", "Discriminator"),
@@ -158,6 +158,6 @@ def test_the_probe_sees_small_edits_and_no_rewording(tmp_path, old, new, kind):
     (tmp_path / "model.py").write_text(source.replace(old, new))
     (tmp_path / "look.py").write_text(
         "import json, torch, model; torch.set_float32_matmul_precision('medium')\n"
-        "print(json.dumps(list(model._probe(model.PRESETS['small'].config, ['lm_bias', 'rtd_out.bias']))))"
+        "print(json.dumps(list(model.probe(model.PRESETS['small'].config, ['lm_bias', 'rtd_out.bias']))))"
     )
     assert json.loads(Launch(tmp_path / "look.py", [], [{}]).succeed())[:1] == ([kind] if kind else [])

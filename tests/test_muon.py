@@ -65,7 +65,10 @@ def test_a_non_finite_step_and_the_loss_scale_leave_no_trace(job_for, shards):
 
 @pytest.mark.parametrize("flags, lr", [("", 1e-3), ("--optimizer muon", 6e-3), ("--optimizer muon --lr 0.5", 0.5)])
 def test_muon_has_its_own_default_rate(flags, lr):
-    assert pretrain_electra.parse_args(f"--data - --output_dir - --model_name tiny {flags}".split()).lr == lr
+    assert (
+        pretrain_electra.read_settings(f"--data - --output_dir - --model_name tiny --recipe paper {flags}".split()).lr
+        == lr
+    )
 
 
 def test_two_ranks_resume_to_the_same_bits_and_match_one(tmp_path, shards, squad):

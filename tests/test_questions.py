@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import shutil
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ def tokenizer_for(questions, size=30_000):
 
 def windows_of(questions, tokenizer=None, length=128, stride=None, longest=30):
     args = Namespace(max_seq_length=length, doc_stride=stride, max_query_length=64, max_answer_length=longest)
+    args.allow_unknown = True
     return fs.make_windows(questions, tokenizer or tokenizer_for(questions), args)
 
 
@@ -33,7 +36,9 @@ def oracle(questions, windows, longest=30):
     """The answers that the decoder gives when every window's labels are its logits."""
     answers = [[] for _ in questions]
     for w in windows:
-        beams = fs.Beams(torch.tensor([w.start]), torch.zeros(1), torch.tensor([[w.end]]), torch.zeros(1, 1), None)
+        beams = fs.Beams(
+            torch.tensor([w.start]), torch.zeros(1), torch.tensor([[w.end]]), torch.zeros(1, 1), None, None
+        )
         answers[w.question] += fs.decode(w, beams, longest, 1)
     return fs.answer_texts(questions, [Prediction(found, 0) for found in answers])
 
@@ -112,11 +117,15 @@ def test_an_empty_answer_to_an_answerable_question_is_rejected(tmp_path):
     assert windows_of(questions)[1]["rejected"] == ["q1"]
 
 
+def find_answer(*where):
+    return fs._answer_span(*where)[0]
+
+
 def test_offsets_are_repaired_or_rejected():
-    assert fs.find_answer("一行目\r\n二行目\r\n答えは京都", "京都", 11) == 13
-    assert fs.find_answer("𠮷田さんは京都に住む", "京都", 6) == 5
-    assert fs.find_answer("The US left because", "us", 4) == 4 and fs.find_answer("started art", "art", None) == 8
-    assert fs.find_answer("cat and cat and cat", "cat", 9) == 8
+    assert find_answer("一行目\r\n二行目\r\n答えは京都", "京都", 11) == 13
+    assert find_answer("𠮷田さんは京都に住む", "京都", 6) == 5
+    assert find_answer("The US left because", "us", 4) == 4 and find_answer("started art", "art", None) == 8
+    assert find_answer("cat and cat and cat", "cat", 9) == 8
     questions = [
         Question(id_, "?", "one two", [answer], 4) for id_, answer in zip("abc", ["two", "one", "six"], strict=True)
     ]
@@ -177,7 +186,7 @@ def test_the_decoder_keeps_to_the_passage():
     questions = [Question("0", "w1 w2", "w3 w4 w5", None)]
     [window], _ = windows_of(questions, NUMBERS_TOKENIZER)  # [CLS] w1 w2 [SEP] w3 w4 w5 [SEP]
     ends, scores = torch.tensor([[2, 7, 4, 6, 5]] * 3), -torch.arange(5.0).repeat(3, 1)
-    beams = fs.Beams(torch.tensor([1, 0, 5]), torch.tensor([0.0, -1, -9]), ends, scores, None)
+    beams = fs.Beams(torch.tensor([1, 0, 5]), torch.tensor([0.0, -1, -9]), ends, scores, None, None)
     assert fs.decode(window, beams, 30, 9) == [Answer(-12, 3, 8), Answer(-13, 3, 5)]
     assert fs.decode(window, beams, 1, 9) == [Answer(-13, 3, 5)]
 
@@ -297,3 +306,12 @@ def test_the_linear_heads_no_answer_score_is_berts(job_for):
     assert len(windows) > 25 and [x.no_answer for x in fs.predict(reader, windows, 3, job)] == pytest.approx(
         expected, abs=1e-4
     )
+
+
+def test_squad_as_the_hub_has_it_and_a_zipped_file(tmp_path):
+    records = samples.questions(6, unanswerable=True)
+    (tmp_path / "a.parquet").write_bytes(samples.hub_squad(records))
+    clean = samples.write_squad(tmp_path / "a.json", records)
+    assert fs.read_questions(tmp_path / "a.parquet", True) == fs.read_questions(clean, True)
+    with pytest.raises(model.UserError, match="is a zip file"):
+        fs.read_questions(Path(shutil.make_archive(tmp_path / "a", "zip", tmp_path, "a.json")), True)

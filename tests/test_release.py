@@ -79,7 +79,9 @@ def test_the_first_releases_reader_answers_as_it_did(files):
 @pytest.mark.parametrize("name", USES)
 def test_a_fine_tuned_folder_predicts_as_it_did(files, name):
     folder = files("c5600e6")
-    run(*USES[name].split(), "--output_dir", "used", cwd=folder)
+    saved = json.loads((folder / f"{name}-model/config.json").read_text())["nanoelectra"]
+    threshold = ["--null_threshold", saved["null_threshold"]] if name == "squad" else []  # tuned on these questions
+    run(*USES[name].split(), *threshold, "--output_dir", "used", cwd=folder)
     assert json.loads((folder / "used/predictions.json").read_text()) == EXPECTED["c5600e6"][name]["predictions"]
 
 

@@ -205,12 +205,12 @@ def test_moved_data_is_fine_and_other_data_is_not(tmp_path, corpus, shards, pret
         "prepare_data", "--input", corpus, "--output", tmp_path / "other", "--tokenizer", shards, "--max_seq_length", 32
     )
     assert "data = " in refuse(*samples.pretraining(tmp_path / "other", pretrained))
-    assert "script = " in refuse(*samples.finetuning(pretrained, squad, pretrained))
+    assert "a run of pretrain_electra.py" in refuse(*samples.finetuning(pretrained, squad, pretrained))
     run(*samples.finetuning(pretrained, squad, tmp_path / "qa", steps=1))
     assert "is finished" in run(*samples.finetuning(pretrained, shutil.copy(squad, tmp_path), tmp_path / "qa", steps=1))
     other = samples.write_squad(tmp_path / "other.json", samples.questions(seed=1))
     assert "data = " in refuse(*samples.finetuning(pretrained, other, tmp_path / "qa", steps=1))
-    assert "backbone_path = " in refuse(
+    assert "other starting weights" in refuse(
         *samples.finetuning(checkpoints(pretrained)[0], squad, tmp_path / "qa", steps=1)
     )
 
@@ -225,15 +225,15 @@ def test_one_job_per_folder(tmp_path, command):
 def infinite_gradient(condition):
     return f"""
 import os, itertools, model
-real = model.Job.distribute
-def distribute(job, network, rehearse):
+real = model.Job.settle
+def settle(job, network, rehearse):
     calls = itertools.count(1)
     def hook(gradient):
         step = next(calls)
         return gradient + float("inf") if job.rank == 1 and {condition} else gradient
     next(network.parameters()).register_hook(hook)
     return real(job, network, rehearse)
-model.Job.distribute = distribute
+model.Job.settle = settle
 """
 
 
@@ -257,7 +257,7 @@ def test_a_lasting_non_finite_gradient_stops_the_run(tmp_path, command):
 
 
 def test_non_finite_weights_are_never_saved(tmp_path, command):
-    assert "not finite at step 2" in refuse(
+    assert "has diverged: at step 2" in refuse(
         *command(tmp_path, steps=2),
         "--lr",
         1e39,

@@ -63,7 +63,18 @@ def test_a_full_disk_leaves_the_old_model_and_names_the_path(tmp_path, corpus, s
 @pytest.mark.parametrize("function, call", [("os.unlink", 4), ("os.replace", 3), ("os.replace", 4)])
 def test_shards_that_replace_their_own_tokenizer_survive_a_kill(tmp_path, corpus, shards, function, call):
     own = shutil.copytree(shards, tmp_path / "o")
-    flags = ["prepare_data", "--input", corpus, "--tokenizer", own, "--output", own, "--overwrite"]
+    flags = [
+        "prepare_data",
+        "--input",
+        corpus,
+        "--tokenizer",
+        own,
+        "--output",
+        own,
+        "--overwrite",
+        "--valid_fraction",
+        0.3,
+    ]
     assert start(*flags, prelude=kill_at(function, call)).wait().codes == [-9] and not (own / "manifest.json").exists()
     run(*flags)
     assert samples.manifest(own)["tokenizer_sha256"] == samples.manifest(shards)["tokenizer_sha256"]
@@ -75,19 +86,18 @@ def test_results_never_replace_an_input(tmp_path, pretrained, script):
     assert "would replace --predict_file" in refuse(script, *flags, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("harm", ["zeroed", "half zeroed", "a high bit"])
+@pytest.mark.parametrize("harm", ["zeroed", "half zeroed", "a high bit", "a low bit"])
 def test_a_shard_that_is_damaged_inside_is_named(tmp_path, shards, harm):
     own = shutil.copytree(shards, tmp_path / "shards")
     assert "match their manifest" in run("prepare_data", "--verify", own)
     ids = np.load(own / "train-00000.npy", "r+")
     row = ids[len(ids) // 2]
-    assert ids.nbytes / 2 - 128 > 4096
-    if harm == "a high bit":
-        row[1] ^= 0x4000
+    if harm.endswith("bit"):
+        row[1] ^= 0x4000 if harm == "a high bit" else 1
     else:
         row[2 * (harm != "zeroed") :] = 0
     ids.flush()
-    assert "train-00000.npy is damaged" in refuse(*samples.pretraining(own, tmp_path / "run", 1, len(ids)))
+    assert "train-00000.npy is damaged" in refuse(*samples.pretraining(own, tmp_path / "run", 1))
     assert "damaged: train-00000.npy;" in refuse("prepare_data", "--verify", own)
 
 

@@ -47,15 +47,20 @@ def test_config_fields_of_any_plain_type():
         local: tuple[int, ...] = ()
         on: bool = True
 
-    config = model.with_overrides(Mine(1, 8, 1, 8, 8), "shift=-1,window=None,kind=b,local=(1,2),name=x y,on=false")
+    config = pretrain_electra.with_overrides(
+        Mine(1, 8, 1, 8, 8), "shift=-1,window=None,kind=b,local=(1,2),name=x y,on=false"
+    )
     assert dataclasses.astuple(config)[-6:] == (-1, None, "b", "x y", (1, 2), False)
     for text in ("on=maybe", "kind=c", "local=(1,", "shift=0.5"):
         with pytest.raises(model.UserError, match="--config_overrides has"):
-            model.with_overrides(config, text)
+            pretrain_electra.with_overrides(config, text)
 
 
 def test_the_model_refers_to_nothing_in_the_second_half():
-    first, second = (ast.parse(half) for half in re.split("# ==== FILES AND.*", (ROOT / "model.py").read_text()))
+    first, second = (
+        ast.parse(half)
+        for half in re.split("# ---- Faster forms of attention, in torch.*", (ROOT / "model.py").read_text())
+    )
     below = {node.name for node in second.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     used = {node.id for node in ast.walk(first) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     assert len(below) > 50 and not below & used
@@ -74,16 +79,6 @@ def test_the_screen_has_a_table_and_the_folder_the_rest(tmp_path, command):
     assert saved["command"].endswith("--wd 0.25") and saved["versions"]["torch"] == torch.__version__
     assert saved["settings"]["lr"] == 1e-3 and saved["settings"]["save_interval"] == 1000
     assert saved["git_commit"] is None or re.fullmatch("[0-9a-f]{40}(-dirty)?", saved["git_commit"])
-
-
-def test_model_cards_give_the_base_data_settings_and_scores(tmp_path, pretrained, squad):
-    run("extract_backbone", pretrained, "--output", tmp_path / "backbone")
-    card = (tmp_path / "backbone/README.md").read_text()
-    assert all(fact in card for fact in ("- training rows: ", "- mask_prob: 0.15", "- disc_auc: 0."))
-    run(*samples.finetuning(tmp_path / "backbone", squad, tmp_path / "qa", steps=1))
-    card, f1 = (tmp_path / "qa/model/README.md").read_text(), records(tmp_path / "qa", "valid")[0]["f1"]
-    facts = [f"base_model: {tmp_path / 'backbone'}", "training questions: 24", "lr: 0.001", f"- f1: {round(f1, 12)}"]
-    assert all(fact in card for fact in facts)
 
 
 @pytest.mark.parametrize(

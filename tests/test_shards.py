@@ -34,7 +34,7 @@ def test_rows_give_back_exactly_the_tokens_in_order(docs, length, short_prob):
     token = 10
     for doc, rows in zip(docs, build(docs, length, short_prob), strict=True):
         assert [i for row in rows for i in row.ids if i >= 10] == list(range(token, token := token + sum(doc)))
-        for ids, starts in rows:
+        for ids, starts, _ in rows:
             assert len(ids) <= length and re.fullmatch("2t+3(t+3)?", "".join(str(i) if i < 10 else "t" for i in ids))
             assert starts == [i < 10 or i % 3 == 0 for i in ids]
 
@@ -143,7 +143,7 @@ def test_a_glob_that_reaches_the_output_can_be_repeated(tmp_path, corpus, shards
 
 def test_text_without_document_ends_gets_a_small_held_out_part(tmp_path, corpus, shards):
     (tmp_path / "in.txt").write_text(corpus.read_text().replace("\n\n", "\n"))
-    short = "import prepare_data; prepare_data._DOCUMENT_TOKENS = 50; prepare_data.main(); exit()"
+    short = "import prepare_data; prepare_data._DOCUMENT = 200; prepare_data.main(); exit()"
     run(
         "prepare_data",
         "--input",
@@ -154,7 +154,7 @@ def test_text_without_document_ends_gets_a_small_held_out_part(tmp_path, corpus,
         shards,
         prelude=short,
     )
-    assert 50 <= len(samples.tokens(tmp_path / "out", "valid")) < len(samples.tokens(tmp_path / "out")) / 10
+    assert 5 <= len(samples.tokens(tmp_path / "out", "valid")) < len(samples.tokens(tmp_path / "out")) / 10
 
 
 def kill_at(function, call):

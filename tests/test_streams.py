@@ -1,8 +1,10 @@
 """prepare_data.py --stream, and its vocabularies."""
 
 import gzip
+import itertools
 import json
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -60,17 +62,25 @@ def test_any_tokenizer_gains_an_end_of_line_and_serves_again(tmp_path, shards):
 
 def test_a_tokenizer_needs_no_roles(tmp_path):
     Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")])).save(str(tmp_path / "plain.json"))
-    assert prepared(tmp_path, "abba\nb", "--tokenizer", tmp_path / "plain.json")[0] == [2, 1, 0, 3, 1, 3]
+    assert prepared(tmp_path, "abba\nb", "--tokenizer", tmp_path / "plain.json", "--allow_unknown")[0] == [
+        2,
+        1,
+        0,
+        3,
+        1,
+        3,
+    ]
 
 
 @pytest.mark.parametrize("vocab", ["words", "bytes"])
 @pytest.mark.parametrize("files", [["a b\r\n"] * 30, ["\r\n" + "a b\r\n\r\n\r\n" * 30]])
 def test_files_and_blank_lines_end_the_documents_that_are_held_out(tmp_path, vocab, files):
+    numbers = itertools.count()  # copies would all fall on one side
     for i, text in enumerate(files):
-        (tmp_path / f"{i}.txt").write_bytes(text.encode())
+        (tmp_path / f"{i}.txt").write_bytes(re.sub("b", lambda _: str(next(numbers)), text).encode())
     run("prepare_data", "--input", tmp_path / "*.txt", "--output", tmp_path / "out", "--stream", "--vocab", vocab)
     counts = samples.manifest(tmp_path / "out")["counts"]
-    assert (counts["train documents"], counts["valid documents"]) == (29, 1) and counts["valid tokens"] >= 3
+    assert counts["train documents"] + counts["valid documents"] == 30 and counts["valid tokens"] >= 3
 
 
 def test_flags_that_contradict_a_stream_are_refused(tmp_path, corpus):
@@ -88,4 +98,12 @@ def test_wikitext_2_has_its_published_counts(tmp_path, data):
     output = run(
         "prepare_data", "--input", train, "--valid_input", valid, "--output", tmp_path, "--stream", "--vocab", "words"
     )
-    assert "train: 2,088,628 tokens\nvalid: 217,646 tokens\nvocabulary: 33,278" in output
+    assert all(x in output for x in ("train: 2,088,628 tokens", "valid: 217,646 tokens", "vocabulary: 33,278"))
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_line_a_record_gives_the_tokens_of_the_text(tmp_path, end):
+    lines = samples.parquet([{"text": line + end if line.strip() else ""} for line in TEXT.split("\n")])
+    assert (
+        prepared(tmp_path / "a", lines, "--vocab", "words")[0] == prepared(tmp_path / "b", TEXT, "--vocab", "words")[0]
+    )

@@ -1,27 +1,25 @@
 """baselines/finetune_tagging.py, against seqeval and transformers."""
 
-import json
 import os
-import shutil
 
 import finetune_tagging as tagging
 import pytest
 import samples
 import seqeval.metrics
+import seqeval.scheme
+import tag_spans
+import task_scores
 import torch
 import transformers
-from harness import ROOT, Launch, assert_same_weights, last_state, refuse, run
+from harness import assert_same_weights, last_state, load, refuse, run, run_a_copy
 from hypothesis import given
 from hypothesis import strategies as st
+from tagged_files import read_sentences
 
 import model
 
 SCRIPT = "baselines/finetune_tagging"
 TAGS = st.sampled_from(["O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in ("a", "b-c"))])
-
-
-def load(path):
-    return json.loads(path.read_text())
 
 
 @pytest.fixture
@@ -31,34 +29,71 @@ def command(tmp_path, pretrained):
     return [SCRIPT, "--backbone_path", pretrained, *files, "--output_dir", tmp_path / "out"]
 
 
-@pytest.mark.filterwarnings("ignore")
+def read(path, tagged=True, **flags):
+    return list(read_sentences(path, tagging.Settings(output_dir=None, **flags), tagged, known={"B-PER", "O"}))
+
+
+def assert_seqevals(guesses, golds, spelling="B-X", **options):
+    sides = ([[tag_spans.parse(tag, spelling) for tag in tags] for tags in side] for side in (guesses, golds))
+    ours = task_scores.set_scores(
+        *({(i, *x) for i, tags in enumerate(side) for x in tag_spans.spans(tags)} for side in sides)
+    )
+    if ours["per_class"]:
+        report = seqeval.metrics.classification_report(golds, guesses, output_dict=True, zero_division=0, **options)
+        assert ours["macro_f1"] == pytest.approx(100 * report["macro avg"]["f1-score"])
+        for name, scores in [("micro avg", ours), *ours["per_class"].items()]:
+            theirs = [100 * report[name][key] for key in ("precision", "recall", "f1-score")]
+            assert [scores[key] for key in ("precision", "recall", "f1")] == pytest.approx(theirs)
+            assert scores.get("count", report[name]["support"]) == report[name]["support"]
+
+
+@given(st.lists(st.lists(st.tuples(TAGS, TAGS), min_size=1), min_size=1), st.sampled_from(["B-X", "X-B"]))
+def test_scores_of_any_sequence_of_tags_are_seqevals(sentences, spelling):
+    guesses, golds = ([[tag_spans.spell(pair[i], spelling) for pair in tags] for tags in sentences] for i in (0, 1))
+    assert_seqevals(guesses, golds, spelling, suffix=spelling == "X-B")
+
+
+@pytest.mark.parametrize("scheme", tag_spans.SCHEMES)
 @given(st.lists(st.lists(st.tuples(TAGS, TAGS), min_size=1), min_size=1))
-def test_scores_are_seqevals(sentences):
-    guesses, golds = ([[pair[i] for pair in sentence] for sentence in sentences] for i in (0, 1))
-    for name, x in tagging.score(guesses, golds).items():
-        assert x == pytest.approx(100 * getattr(seqeval.metrics, f"{name}_score")(golds, guesses))
+def test_scores_in_every_scheme_are_seqevals(scheme, sentences):
+    guesses, golds = ([tag_spans.recode([pair[i] for pair in tags], scheme) for tags in sentences] for i in (0, 1))
+    if scheme == "BMES":  # which seqeval knows only with I for M
+        assert [tag_spans.spans(tags) for tags in golds] == [
+            tag_spans.spans(tag_spans.recode(x, "BIOES")) for x in golds
+        ]
+        guesses, golds = ([[tag.replace("M-", "I-") for tag in tags] for tags in side] for side in (guesses, golds))
+    assert_seqevals(guesses, golds, **({"mode": "strict", "scheme": seqeval.scheme.BILOU} if scheme == "BILOU" else {}))
 
 
-@given(st.lists(TAGS), st.sampled_from(list(tagging._SCHEMES)))
+@given(st.lists(TAGS), st.sampled_from(list(tag_spans.SCHEMES)))
 def test_recoding_keeps_the_spans(tags, scheme):
-    assert tagging.spans(tagging.recode(tags, scheme)) == tagging.spans(tags)
+    assert tag_spans.spans(tag_spans.recode(tags, scheme)) == tag_spans.spans(tags)
 
 
 @pytest.mark.parametrize(
-    "tags", ["B-a I-a O B-a B-a", "I-a I-a O I-a B-a", "B-a E-a O S-a", "B-a L-a U-b", "NN NN VB", "B I O", "E S S"]
+    "tags",
+    ["B-a I-a O B-a B-a", "I-a I-a O I-a B-a", "B-a E-a O S-a", "B-a L-a U-b", "B I O", "S B E", "a_B a_I O", "b-a o"],
 )
-def test_tags_come_back_in_the_users_scheme(tags):
-    sentence = tagging.Sentence([], tags.split(), 1)
-    scheme = tagging._scheme_of([sentence])
-    assert tagging.recode(tagging._trained_tags(sentence, scheme), scheme) == sentence.tags
+def test_tags_come_back_in_the_users_scheme_and_spelling(tags):
+    spelling = tag_spans.spelling_of(tags.split())
+    parsed = [tag_spans.parse(tag, spelling) for tag in tags.split()]
+    learnt = tag_spans.recode(parsed, "BIO")
+    assert [
+        tag_spans.spell(x, spelling) for x in tag_spans.recode(learnt, tag_spans.scheme_of([parsed]))
+    ] == tags.split()
+
+
+@pytest.mark.parametrize("tags", ["NN NN VB", "E S S", "PER O O", "-LRB- PRP$ NN-S"])
+def test_tags_without_prefixes_are_taken_as_they_are(tags):
+    assert tag_spans.spelling_of(tags.split()) is None
 
 
 @pytest.mark.parametrize(
     "name, sentences, words", [("conll2000/test.txt.gz", 2012, 47377), ("wnut17/wnut17train.conll.gz", 3394, 62730)]
 )
 def test_the_real_files_are_read_whole(data, name, sentences, words):
-    found = tagging.read_sentences(data / "tagging" / name, True)
-    assert (len(found), sum(len(x.tags) for x in found), tagging._scheme_of(found)) == (sentences, words, "BIO")
+    found = [sentence.tags for sentence in read(data / "tagging" / name)]
+    assert (len(found), sum(map(len, found)), tag_spans.scheme_of(found)) == (sentences, words, "BIO")
 
 
 FORMS = {
@@ -74,7 +109,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_files_as_spreadsheets_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(FORMS[name])
-    assert [x[:2] for x in tagging.read_sentences(tmp_path / name, True)] == [
+    assert [x[1:3] for x in read(tmp_path / name)] == [
         (["Ada", ","], ["B-P", "O"]),
         (['"'], ["O"]),
     ]
@@ -86,8 +121,7 @@ def test_files_as_spreadsheets_save_them(tmp_path, name):
         ("a O\nb\nc O", "line 2, has a word with no tag"),
         ("a NN\nb NN O\nc NN O", "line 1, has a word with no tag"),
         ("a\nb", "line 1, has a word with no tag"),
-        ("word tag\na B-x\nb I-x", "line 1, has the tag 'tag'"),
-        ("a B_x\nb I_x", "line 1, has the tag 'B_x'; write a hyphen"),
+        ("a B-one\nb 0\nc O", "line 2, has the tag '0'"),
         ("\n", "holds no words"),
     ],
 )
@@ -101,7 +135,9 @@ def test_bad_lines_are_named_before_training(tmp_path, command, text, message):
 )
 def test_no_word_is_lost(shards, words, length):
     tokenizer, classes = model.load_tokenizer(str(shards)), list(range(len(words)))
-    rows = tagging.make_rows([tagging.Sentence(words, [], 1)], [classes], tokenizer, length)
+    args = tagging.Settings(output_dir=None, allow_unknown=True)
+    pieces = tagging.pieces_of([tagging.Sentence(1, words, [])], tokenizer, "", args)
+    rows = tagging.make_rows(pieces, [[(i, -1) for i in classes]], model.special_ids(tokenizer), length)
     assert [x for row in rows for x in row.targets if x >= 0] == classes
     assert all(len(row.ids) == len(row.targets) == row.length <= length for row in rows)
 
@@ -110,7 +146,7 @@ def test_it_learns_and_its_folder_tags_alike_in_transformers(tmp_path, command):
     (tmp_path / "dev.txt").write_text(samples.tagged(10, seed=1) + f"\n{samples.WORDS[0]} x B-new\n")
     flags = ["--dev_file", tmp_path / "dev.txt", "--epochs", 40, "--lr", 5e-3, "--layerwise_decay", 1]
     assert "count as missed: new (1)" in run(*command, *flags, *samples.NO_DROPOUT)
-    dev, guesses = tagging.read_sentences(tmp_path / "dev.txt", True), load(tmp_path / "out/predictions.json")
+    dev, guesses = read(tmp_path / "dev.txt"), load(tmp_path / "out/predictions.json")
     f1 = 100 * seqeval.metrics.f1_score([x.tags for x in dev], guesses)
     assert 100 > load(tmp_path / "out/results.json")["f1"] == pytest.approx(f1) and f1 > 80
     assert {tag[0] for tags in guesses for tag in tags} == set("BIO")
@@ -121,9 +157,9 @@ def test_it_learns_and_its_folder_tags_alike_in_transformers(tmp_path, command):
         dev[0].words, is_split_into_words=True, return_tensors="pt"
     )
     saved = model.load_model(str(folder))
-    ours = tagging.Tagger(saved.config, 4)
+    ours = tagging.Tagger(saved.config, 5)
     assert not any(report.values()) and saved.load_into(ours) == []
-    assert list(theirs.config.id2label.values()) == ["B-creative-work", "E-creative-work", "O", "S-one"]
+    assert list(theirs.config.id2label.values()) == ["B-creative-work", "B-one", "I-creative-work", "I-one", "O"]
     for segments in (inputs.pop("token_type_ids"), torch.ones_like(inputs["input_ids"])):
         expected = theirs(**inputs, token_type_ids=segments).logits
         torch.testing.assert_close(
@@ -135,10 +171,10 @@ def test_it_learns_and_its_folder_tags_alike_in_transformers(tmp_path, command):
     (tmp_path / "new.txt").write_text("\n".join(dev[0].words))
     run(SCRIPT, "--param_checkpoint", folder, "--predict_file", tmp_path / "new.txt", "--output_dir", tmp_path / "new")
     [tags] = load(tmp_path / "new/predictions.json")
-    assert tagging.recode(tags, "BIO") == guesses[0] and set(tags) <= theirs.config.label2id.keys()
+    assert tag_spans.recode(tags, "BIO") == guesses[0] and set(tags) <= theirs.config.label2id.keys()
 
 
-def test_two_ranks_resume_to_the_same_bits_and_match_one_with_only_model_py(tmp_path, pretrained, command):
+def test_two_ranks_resume_to_the_same_bits_and_match_one_with_the_files_that_it_names(tmp_path, pretrained, command):
     flags = [*command, "--num_train_steps", 4, "--adam_epsilon", 1e-2, *samples.NO_DROPOUT, "--output_dir"]
     run(*flags, tmp_path / "two", ranks=2)
     run(*flags, tmp_path / "resumed", ranks=2, prelude=samples.signal_at_step(2))
@@ -147,9 +183,7 @@ def test_two_ranks_resume_to_the_same_bits_and_match_one_with_only_model_py(tmp_
     torch.testing.assert_close(last_state(tmp_path / "resumed")["model"][name][0], started, atol=3e-3, rtol=0)
     run(*flags, tmp_path / "resumed", ranks=2)
     assert_same_weights(tmp_path / "resumed", tmp_path / "two")
-    (tmp_path / "copy").mkdir()
-    shutil.copy(ROOT / "model.py", tmp_path / "copy")
-    Launch(shutil.copy(ROOT / f"{SCRIPT}.py", tmp_path / "copy"), [*flags[1:], tmp_path / "one"], [{}]).succeed()
+    run_a_copy(tmp_path / "copy", *flags, tmp_path / "one")
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=1e-5)
 
 

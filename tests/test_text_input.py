@@ -9,12 +9,14 @@ import lzma
 import subprocess
 import sys
 import tarfile
+from collections import Counter
 
 import pyarrow.parquet
 import pytest
 import samples
 from harness import ROOT, refuse, run, snapshot
 
+import model
 import prepare_data
 from model import UserError
 
@@ -59,9 +61,10 @@ def columnar(kind, name="text"):
 
 
 def read(*paths, flags=()):
-    args = prepare_data.parse_args(["--input", *map(str, paths), "--output", "/nowhere", *flags])
+    words = ["--input", *map(str, paths), "--output", "/nowhere", *flags]
+    args = prepare_data.Settings(**model.read_flags(prepare_data.Settings, None, words))
     docs = [[]]
-    for line in prepare_data.read_lines(prepare_data.find_files(args.input, args.output), args, ""):
+    for line in prepare_data.read_lines(list(prepare_data.find_files(args.input, args.output)), args, "", Counter()):
         docs[-1].append(line) if line else docs.append([])
     return [doc for doc in docs if doc]
 
@@ -95,6 +98,9 @@ FORMS = {
     "a.feather": columnar("file"),
     "a.csv": table().encode(),
     "excel.csv": ("Title;;\r\n" + table(delimiter=";").replace("text", "Text", 1) + ";;\r\n").encode("utf-8-sig"),
+    "Unicode Text.txt": table(delimiter="\t").encode("utf-16"),
+    "spaced.csv": ("id, text\n" + "".join('1, "' + "\n".join(doc) + '"\n' for doc in DOCS)).encode(),
+    "nan.jsonl": ('{"text": NaN}\n' + JSONL).encode(),
     "a.tsv.gz": gzip.compress(table(delimiter="\t").encode("utf-16")),
 }
 
@@ -139,13 +145,12 @@ def test_every_form_and_a_pipe_give_the_same_shards(tmp_path, shards):
 @pytest.mark.parametrize(
     "name, text, flags, warning",
     [
-        ("a.txt", "id|body\n1|one", ["--text_field", "body"], "without --text_field"),
         ("a.jsonl", (json.dumps({"text": "a " * 99}) + "\n") * 40, [], "only 0% of the rows have a second segment"),
         ("a.txt", " = Title = \n \n" * 5 + "a b\n" * 500, [], "mostly padding"),
         ("wiki_00", '{"id": "1", "text": "Tom &amp; Jerry"}', [], "1 HTML entities"),
         ("a.txt", "a b c\n" * 500, [], None),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_layout_that_would_train_badly_is_pointed_out(tmp_path, shards, name, text, flags, warning):
     (tmp_path / name).write_text(text)
@@ -170,29 +175,16 @@ def test_encoding_and_text_field_flags(tmp_path):
     assert read(tmp_path / "a.jsonl", flags=["--encoding", "shift_jis", "--text-field", "body"]) == [["バス"]]
 
 
-def test_an_encoding_leaves_the_utf8_files_of_a_corpus_alone(tmp_path):
-    for encoding in ("cp1252", "utf-8", "utf-16"):
-        (tmp_path / encoding).write_bytes("Müller é".encode(encoding))
-    assert read(tmp_path, flags=["--encoding", "cp1252"]) == [["Müller é"]] * 3
+@pytest.mark.parametrize("text, encoding", [("模型", "gbk"), ("„Fuß“", "cp1252"), ("バス", "iso2022_jp")])
+def test_the_encoding_holds_for_every_input(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    (tmp_path / "b.tgz").write_bytes(tar({"a.txt": text.encode(encoding)}, "w:gz"))
+    assert read(tmp_path, flags=["--encoding", encoding]) == [[text], [text]]
 
 
-@pytest.mark.parametrize(
-    "lines, saved_as, given",
-    [
-        (["模型"], "gbk", "gbk"),  # whose bytes are also UTF-8
-        (["模型"] * 20_000 + ["图书馆"], "gbk", "gbk"),
-        (["图书馆"], "utf-8", "gbk"),
-        (["plain"] * 20_000 + ["Müller"], "utf-8", "cp1252"),
-        (["plain"] * 20_000 + ["„Fuß“", "Müller"], "cp1252", "cp1252"),
-        (["バス"], "iso2022_jp", "iso2022_jp"),
-        (["PAR1 is a receptor"], "utf-8", "utf-8"),
-    ],
-    ids=range(7),
-)
-def test_the_whole_file_decides_its_encoding(tmp_path, lines, saved_as, given):
-    (tmp_path / "a.txt").write_bytes("\n".join(lines).encode(saved_as))
-    (tmp_path / "b.tgz").write_bytes(tar({"a.txt": (tmp_path / "a.txt").read_bytes()}, "w:gz"))
-    assert read(tmp_path, flags=["--encoding", given]) == [lines, lines]
+def test_utf16_needs_no_mark(tmp_path):
+    (tmp_path / "a.txt").write_bytes("text é".encode("utf-16-le"))
+    assert read(tmp_path) == [["text é"]]
 
 
 def test_a_stray_nul_is_text(tmp_path):
@@ -206,7 +198,8 @@ def nested(depth):
 
 BAD = {
     "latin.txt": ("one\ntwo\nMüller\n".encode("cp1252"), r"latin.txt, line 3,.*--encoding"),
-    "no_mark.txt": ("text".encode("utf-16-le"), "no_mark.txt, line 1,.*--encoding"),
+    "indented.json": (json.dumps({"text": "a"}, indent=1).encode(), "indented.json is one indented JSON object"),
+    "other.txt": (b"id,body\n1,a", "other.txt has no single column 'text'"),
     "picture.png": (b"\x89PNG\r\n\x1a\n\0\0", "picture.png.*binary"),
     "a.parquet": (b"PAR1\x15\x04", "a.parquet is cut short"),
     "a.zip": (b"PK\x03\x04", "a.zip is a zip file"),
@@ -218,7 +211,7 @@ BAD = {
     "other.parquet": (columnar("parquet", "body"), "other.parquet has no column 'text' .it has id, body"),
     "cut.arrow": (columnar("stream")[:-99], "cut.arrow is cut short"),
     "packed.tar": (tar({"a.parquet": columnar("parquet")}), "a.parquet is a Parquet file, which is read from its end"),
-    "other.csv": (b"id,body\n1,a", "other.csv has no column 'text' .its first line has id, body"),
+    "other.csv": (b"id,body\n1,a", "other.csv has no single column 'text' .its header has id, body"),
     "ragged.csv": (b'id,text\n1,"a\nb"\n2,a, b', "ragged.csv, line 4, has 3 cells"),
     "open.csv": (b'id,text\n1,"a\n2,b', "open.csv, line 2, has a stray quotation mark"),
     "cut.gz": (gzip.compress(TEXT.encode())[:-30], "cut.gz is cut short"),
@@ -281,3 +274,28 @@ def test_a_bad_record_late_in_the_input_leaves_existing_shards_alone(tmp_path, c
     flags = ["--output", tmp_path / "out", "--tokenizer", shards, "--overwrite"]
     assert "bad.jsonl, line 7" in refuse("prepare_data", "--input", corpus, tmp_path / "bad.jsonl", *flags)
     assert snapshot(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    "name, content", [("c.csv", b"id,text\n1,ab\n"), ("c.parquet", samples.parquet([{"text": "ab"}]))]
+)
+def test_a_table_on_standard_input_is_read_as_one(tmp_path, shards, name, content):
+    (tmp_path / name).write_bytes(content)
+    command = [
+        sys.executable,
+        ROOT / "prepare_data.py",
+        "--input",
+        "-",
+        "--tokenizer",
+        shards,
+        "--output",
+        tmp_path / "out",
+    ]
+    with open(tmp_path / name) as file:
+        subprocess.run(command, stdin=file, check=True)
+    assert model.load_tokenizer(str(shards)).decode(samples.tokens(tmp_path / "out")) == "ab"
+
+
+def test_a_lone_column_needs_no_quotation_marks(tmp_path):
+    (tmp_path / "a.csv").write_text('text\ngreat film\ndull, slow plot\n"quoted, too"\n"Stop," he said\n')
+    assert read(tmp_path / "a.csv") == [["great film"], ["dull, slow plot"], ["quoted, too"], ['"Stop," he said']]

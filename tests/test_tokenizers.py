@@ -44,8 +44,8 @@ def test_the_alphabet_follows_coverage():
 
 def test_lost_characters_are_reported(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, "known"]))
-    output = prepare(tmp_path, "known unknowable", "--tokenizer", tmp_path / "vocab.txt")
-    assert "lost to [UNK]: 62.500% of characters" in output and "warning" in output
+    output = prepare(tmp_path, "known unknowable", "--tokenizer", tmp_path / "vocab.txt", "--allow_unknown")
+    assert "lost to [UNK]: 62.500% of characters" in output
 
 
 def brought(kind, specials):
@@ -96,17 +96,19 @@ def test_a_missing_special_token_is_named_before_any_work(tmp_path, corpus):
     assert "no mask token" in message and not (tmp_path / "out").exists()
 
 
-def test_a_tokenizer_that_drops_characters_is_pointed_out(tmp_path):
+def test_a_tokenizer_that_drops_characters_is_refused(tmp_path, corpus):
     Tokenizer(models.BPE({token: i for i, token in enumerate([*samples.SPECIALS, "a"])}, [])).save(
         str(tmp_path / "t.json")
     )
-    assert "drops the characters" in prepare(tmp_path, "ab", "--tokenizer", tmp_path / "t.json")
+    assert "drops characters" in refuse(
+        "prepare_data", "--input", corpus, "--output", tmp_path / "out", "--tokenizer", tmp_path / "t.json"
+    )
 
 
 def test_ids_past_16_bits(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*samples.SPECIALS, *(f"w{i}" for i in range(5, 70_000))]))
     prepare(tmp_path, "w69999 w65536 w5", "--tokenizer", tmp_path / "vocab.txt")
-    shards = pretrain_electra.Shards({tmp_path / "shards": samples.manifest(tmp_path / "shards")}, "train")
+    shards = pretrain_electra.Shards({tmp_path / "shards": samples.manifest(tmp_path / "shards")}, "train", 70_000)
     assert shards.read(np.array([0]))[0, :6].tolist() == [2, 69_999, 65_536, 5, 3, 0]
 
 

@@ -109,7 +109,7 @@ def test_evaluations_options_are_the_authors(network, name, options):
 
 @pytest.mark.parametrize("width, cutoffs, div_val", [(8, (), 1), (8, (3, 9), 1), (4, (3, 9), 1), (8, (3, 9, 99), 2)])
 def test_the_probabilities_of_all_tokens_add_up_to_one(width, cutoffs, div_val):
-    vocabulary = xl.Vocabulary(xl.Config(1, 8, 1, 8, width, 20, cutoffs=cutoffs, div_val=div_val))
+    vocabulary = xl.TransformerXL(xl.Config(1, 8, 1, 8, width, 20, cutoffs=cutoffs, div_val=div_val)).vocabulary
     losses = vocabulary.losses(100 * torch.randn(1, 8).expand(20, -1), torch.arange(20))
     assert (-losses).exp().sum().item() == pytest.approx(1, abs=1e-5) and losses.std() > 0.01
 
@@ -192,4 +192,4 @@ def test_mistakes_get_one_error_and_leave_nothing(stream, shards, trained, tmp_p
 
     shutil.copytree(stream, tmp_path / "cut")
     (tmp_path / "cut/train-00000.npy").write_bytes((stream / "train-00000.npy").read_bytes()[:-2])
-    assert "train-00000.npy is cut short" in refuse(*training(tmp_path / "cut", out))
+    assert "train-00000.npy is damaged, cut short" in refuse(*training(tmp_path / "cut", out))

@@ -22,7 +22,7 @@ PAIRS = (["Who is Müller?", "ab"], [f"{samples.WORDS[7]} is バス, Müller, an
 def same_encoding(tokenizer, folder):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)(*PAIRS, padding=True, return_tensors="pt")
     questions = [finetune_squad.Question("", *pair, None) for pair in zip(*PAIRS, strict=True)]
-    args = Namespace(max_seq_length=128, doc_stride=None, max_query_length=64, max_answer_length=30)
+    args = Namespace(max_seq_length=128, doc_stride=None, max_query_length=64, max_answer_length=30, allow_unknown=True)
     windows, _ = finetune_squad.make_windows(questions, tokenizer, args)
     cpu = type("Cpu", (), {"to_device": staticmethod(torch.from_numpy)})
     batch = finetune_squad.collate(windows, model.special_ids(tokenizer).sep, cpu)
@@ -178,7 +178,9 @@ def test_the_generators_of_the_presets():
         [24, 256, 4, 1024],
     ]
     assert (
-        pretrain_electra.parse_args(["--data", "-", "--output_dir", "-", "--model-name=google_electra_large"]).mask_prob
+        pretrain_electra.read_settings(
+            ["--data", "-", "--output_dir", "-", "--model-name=google_electra_large"]
+        ).mask_prob
         == 0.25
     )
 

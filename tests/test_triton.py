@@ -25,7 +25,8 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2} | ({torch.bfloat16: 6e-2
 
 def attend(qkv, lengths, heads, p=0.0, seed=1):
     torch.manual_seed(seed)
-    return model.fused_attention(qkv, torch.tensor(lengths, dtype=torch.int32, device=DEVICE), heads, p)
+    real = torch.arange(qkv.shape[1]) < torch.tensor(lengths)[:, None]
+    return model.fused_attention(qkv, model.padding_bias(real.to(DEVICE)), heads, p)
 
 
 def reference(qkv, lengths, heads, keep=None):
@@ -131,7 +132,7 @@ def test_mask_counts_round_as_the_plain_ones_do(p):
 def test_the_kernels_compile_into_one_graph(dynamic):
     def loss(qkv, ids, noise):
         _, positions, used = model.fused_mask_tokens(ids, noise, SPECIAL, 0.3, 0.85)
-        states = model.fused_attention(qkv, (ids != SPECIAL.pad).sum(1, dtype=torch.int32), 2, 0.0)
+        states = model.fused_attention(qkv, model.padding_bias(ids != SPECIAL.pad), 2, 0.0)
         logits = states.take_along_dim(positions[..., None], 1)
         losses, samples, _ = model.fused_loss_and_sample(logits, ids.gather(1, positions), noise[:, 0, :3], 2.0, True)
         return losses * used + samples

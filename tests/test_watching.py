@@ -7,7 +7,7 @@ import runpy
 import pytest
 import samples
 import torch
-from harness import ROOT, checkpoints, last_state, records, refuse, run
+from harness import ROOT, batch_of, checkpoints, last_state, records, refuse, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_pretraining import prepared
 
@@ -33,9 +33,9 @@ def test_tensorboard_is_asked_for_before_any_work(tmp_path, command):
 def test_the_sample_marks_replacements_and_calls(job_for, shards, pretrained, capsys):
     electra, corpus, job = prepared(job_for, shards)
     electra.load_state_dict(last_state(pretrained)["model"])
-    batch = pretrain_electra.load_batch(corpus, corpus.valid, range(3), 3, job, 0)
-    electra.discriminator.rtd_out.bias.data -= electra.eval()(batch, torch.ones(2))[2][0, 1:6].mean()
-    calls, corrupted = electra(batch, torch.ones(2))[2:]
+    batch = batch_of(electra, corpus, corpus.valid, range(3), 3, job)
+    electra.discriminator.rtd_out.bias.data -= electra.eval()(batch, torch.ones(2))[1][0, 1:6].mean()
+    calls, corrupted = electra(batch, torch.ones(2))[1:]
     pretrain_electra.evaluate(electra, corpus, job, 3)
     line = capsys.readouterr().out
     words, text = line.partition("): ")[2].split(), batch.ids[0] > 4

@@ -17,6 +17,7 @@ HERE = Path(__file__).resolve().parent
 _STEPS = "--num_train_steps 4 --global_batch_size 4 --log_interval 1 --save_interval 2 --adam_epsilon 1e-3"
 _LAYER = "num_hidden_layers=1,hidden_size=8,intermediate_size=16,max_position_embeddings=32"
 _NARROW = f"--data shards --model_name tiny --config_overrides {_LAYER},embedding_size=4 {_STEPS}"
+_FIRST = _NARROW.replace(",embedding_size=4", "").replace("hidden_size=8", "hidden_size=8,embedding_size=4")
 _QUESTIONS = f"--train_file questions.json --dev_file questions.json {_STEPS}"
 _TABLE = "--train_file rows.csv --dev_file rows.csv --text_columns a b --label_column y"
 _FLOAT32 = "--dtype float32"  # the default depends on the processor
@@ -24,8 +25,8 @@ _FLOAT32 = "--dtype float32"  # the default depends on the processor
 # Each run is kept as it stood after two of its four steps.
 RUNS = {
     "30ab5c7": {
-        "adam": f"pretrain_electra {_NARROW} --warmup_steps 1",
-        "muon": f"pretrain_electra {_NARROW} --warmup_steps 1 --optimizer muon",
+        "adam": f"pretrain_electra {_FIRST} --warmup_steps 1",
+        "muon": f"pretrain_electra {_FIRST} --warmup_steps 1 --optimizer muon",
         "squad": f"finetune_squad --backbone_path backbone {_QUESTIONS} --qa_head linear",
     },
     "c5600e6": {
