@@ -1088,13 +1088,10 @@ def main(argv: list[str] | None = None) -> None:
         return _score_file(args.score, read_questions(args.dev_file, labelled=True))
 
     # Every file is read and checked before any work, so that a fault in the dev file can't cost a training run.
-    files = {
-        "train": read_questions(args.train_file, labelled=True) if args.train_file else [],
-        "dev": read_questions(args.dev_file, labelled=True) if args.do_eval else [],
-        "test": [replace(q, answers=None) for q in read_questions(args.predict_file, False)]
-        if args.predict_file
-        else [],
-    }
+    training = read_questions(args.train_file, labelled=True) if args.train_file else []
+    dev = read_questions(args.dev_file, labelled=True) if args.do_eval else []
+    test = read_questions(args.predict_file, labelled=False) if args.predict_file else []
+    files = {"train": training, "dev": dev, "test": [replace(question, answers=None) for question in test]}
     finetune(args, functools.partial(QuestionAnswering, files), "finetune_squad")
 
 

@@ -2481,10 +2481,8 @@ def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
             "",
         ]
     lines += ["- Corpus: FILL IN the name of the data, and who made it", "- Language: FILL IN", "- Licence: FILL IN"]
-    for heading, key in (
-        ("Scores on held-out data", "scores"),
-        ("Scores of the head in transformers", "linear_scores"),
-    ):
+    headings = {"scores": "Scores on held-out data", "linear_scores": "Scores of the head in transformers"}
+    for key, heading in headings.items():
         scores = {name: x for name, x in info.get(key, {}).items() if isinstance(x, float)}
         lines += ["", f"## {heading}", "", "| Metric | Value |", "|---|---|"] if scores else []
         lines += [f"| {name} | {x:.4g} |" for name, x in scores.items()]
@@ -3105,11 +3103,11 @@ class Run:
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             output = subprocess.check_output(command, cwd=Path(__file__).parent, stderr=subprocess.DEVNULL, text=True)
             commit = output.strip()
+        versions = {library.__name__: library.__version__ for library in (torch, np, tokenizers)}
         notes = {
             "command": shlex.join(sys.argv),
             "job": self._job.describe(),
-            "versions": {"python": sys.version.split()[0]}
-            | {x.__name__: x.__version__ for x in (torch, np, tokenizers)},
+            "versions": versions | {"python": sys.version.split()[0]},
             "git_commit": commit,
             "start": self._start,
             "settings": vars(self._args) | {"global_batch_size": self.settings["global_batch_size"]},
@@ -3195,11 +3193,7 @@ class Run:
             self._recent = (self._recent + [loss] * min(20, self._step - step))[-20:]
         if len(self._recent) == 20 or (self._recent and self._step == self._last):
             self._check_loss(sum(self._recent) / len(self._recent))
-        if (
-            self._step == self._last
-            and "loss" in metrics
-            and not math.isfinite(own := self._job.means(metrics)["loss"])
-        ):
+        if self._step == self._last and not math.isfinite(own := self._job.means(metrics).get("loss", 0)):
             self._check_loss(own)
         return line
 

@@ -896,7 +896,8 @@ def _tuned(update: _Update, model: Electra, optimizer: m.Optimizer, examples: li
 def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str, Any]) -> None:
     args, size, last = job.args, run.settings["global_batch_size"], job.args.num_train_steps
     micro = job.micro_batch(size, model.config, corpus.length)  # rows in one forward pass
-    optimizer = m.Optimizer(model, args, job.dtype == torch.float16, model.rates, muon=args.optimizer == "muon")
+    correct = bool(m.start_names(args))  # or Adam's first steps, up to six times too large, would undo a trained model
+    optimizer = m.Optimizer(model, args, job.dtype == torch.float16, model.rates, args.optimizer == "muon", correct)
     if run.state:
         model.load_state_dict(run.state["model"])
         optimizer.load_state_dict(run.state)

@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,14 +18,18 @@ _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"}
 _UNLABELLED = ("-1", "-")  # as SNLI and the hub mark a row that has no agreed label
 
 
+def _plain(label: Any) -> str:
+    return unicodedata.normalize("NFKC", str(label)).strip().replace("\u2212", "-")
+
+
 def key_of(label: Any) -> str:
-    """One spelling for what spreadsheets and JSON write in several ways: 1, 1.0 and 1,0; true and TRUE."""
-    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", str(label).strip().replace("\u2212", "-")).casefold()
+    """One spelling for what people and programs write in several ways: 1, 1.0 and 1,0; true and TRUE; ok and ok."""
+    return re.sub(r"(?<=\w)\.$", "", re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", _plain(label))).casefold()
 
 
 def number_of(label: Any) -> float:
     """NaN if it is none. A comma is a decimal mark, unless it could as well set thousands apart."""
-    text = str(label).strip().replace("\u2212", "-")
+    text = _plain(label)
     if re.fullmatch(r"-?\d+,\d+", text) and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
         text = text.replace(",", ".")
     try:
@@ -63,9 +68,9 @@ def classes_of(examples: list[Example], path: Path) -> list[Any]:
     orders = Counter(frozenset(parts_of(text)) for text in spellings)
     for text, example in spellings.items():
         parts = parts_of(text)
-        if len(parts) > 1 and (
-            set(parts) <= spellings.keys() or (len(set(parts)) > 1 and orders[frozenset(parts)] > 1)
-        ):
+        occur_alone = set(parts) <= spellings.keys()
+        occur_reordered = len(set(parts)) > 1 and orders[frozenset(parts)] > 1
+        if len(parts) > 1 and (occur_alone or occur_reordered):
             regression = ", or for scores pass --regression" if math.isfinite(number_of(text)) else ""
             raise UserError(f"{path}, line {example.line}, has several labels, {text!r}. {_ONE_LABEL}{regression}")
 

@@ -31,12 +31,10 @@ class Classifier(nn.Module):
             self.classifier = nn.ModuleDict({"dense": m.linear(hidden, hidden), "out_proj": m.linear(hidden, outputs)})
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
-        rows = ids, segments, real
-        x = (
-            packing.states(self.encoder, *rows, first_only=True)
-            if self.packed and self.training
-            else self.encoder(*rows)
-        )[:, 0]
+        if self.packed and self.training:
+            x = packing.states(self.encoder, ids, segments, real, first_only=True)[:, 0]
+        else:
+            x = self.encoder(ids, segments, real)[:, 0]
         p = self.p * self.training
         if self.kind == "paper":
             return self.head(m.dropout(x, p)).float()

@@ -41,17 +41,13 @@ _MOST_PROBABILITIES = 100  # with more labels than that, predictions.jsonl has o
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(labelling.Settings):
-    text_columns: tuple[str, ...] | None = flag(
-        None, "one or two names (default: the model's, or text)", metavar="NAME"
-    )
+    text_columns: tuple[str, ...] | None = flag(None, "one or two (default: the model's, or text)", metavar="NAME")
     label_column: str | None = flag(None, "its name (default: the model's, or label)", metavar="NAME")
     label_names: tuple[str, ...] | None = flag(None, "the classes in order, where they can't be told", metavar="NAME")
     regression: bool = flag(False, "the labels are numbers")
     task: str | None = flag(None, "a GLUE task", list(TASKS))
     data_dir: Path | None = flag(None, "holds GLUE's own folders, or the hub's", free=True)
-    max_seq_length: int = flag(
-        None, "most tokens in a row (default: as pre-trained; 128 for GLUE)", m.LENGTH, also="--max_seq_len"
-    )
+    max_seq_length: int = flag(None, "per row (default: as pre-trained; 128 for GLUE)", m.LENGTH, also="--max_seq_len")
 
     recipe: Literal["paper", "transformers"] = flag("paper", "whose head, loss and defaults", group="the optimiser")
     epochs: float = flag(None, "passes over the rows (default: the recipe's for the task)")
@@ -125,41 +121,33 @@ def collate(rows: list[Row], job: m.Job) -> list[Tensor]:
 # ---- The head --------------------------------------------------------------------------------------------------------
 
 
+def _foreign_head(saved: m.SavedModel) -> dict[str, Any]:
+    """What a classifier that transformers trained says of its head."""
+    heads = [head for head, last in classifier.LAST_LAYERS.items() if f"{last}.weight" in saved.others]
+    if not heads or "SequenceClassification" not in str(saved.described.get("architectures")):
+        raise UserError(f"{saved.source} is no fine-tuned classifier; give it as --backbone_path, with --train_file")
+    outputs = len(saved.others[f"{classifier.LAST_LAYERS[heads[0]]}.weight"])
+    names = saved.described.get("id2label", {})
+    labels = [names.get(str(i), f"LABEL_{i}").removeprefix("LABEL_") for i in range(outputs)]
+    several = saved.described.get("problem_type") == "multi_label_classification"
+    is_regression = outputs == 1 and not several
+    return {"head": heads[0], "labels": [] if is_regression else labels, "scale": 1, "shift": 0, "several": several}
+
+
 def _own_head(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
-    """What a fine-tuned model, ours or transformers', says of its head."""
-    info: dict[str, Any]
+    """The head of a fine-tuned model, once it is clear that it suits the task."""
     if "head" in saved.info:
-        info = {"shift": 0} | {
-            name: saved.info[name] for name in ("head", "labels", "scale", "shift") if name in saved.info
-        }
+        info = {name: saved.info[name] for name in ("head", "labels", "scale")} | {"shift": saved.info.get("shift", 0)}
     else:
-        heads = [head for head, last in classifier.LAST_LAYERS.items() if f"{last}.weight" in saved.others]
-        if not heads or "SequenceClassification" not in str(saved.described.get("architectures")):
-            raise UserError(
-                f"{saved.source} is no fine-tuned classifier; give it as --backbone_path, with --train_file"
-            )
-        names, outputs = (
-            saved.described.get("id2label", {}),
-            len(saved.others[f"{classifier.LAST_LAYERS[heads[0]]}.weight"]),
-        )
-        labels = [names.get(str(i), f"LABEL_{i}").removeprefix("LABEL_") for i in range(outputs)]
-        several = saved.described.get("problem_type") == "multi_label_classification"
-        info = {
-            "head": heads[0],
-            "labels": labels * (outputs > 1 or several),
-            "scale": 1,
-            "shift": 0,
-            "several": several,
-        }
+        info = _foreign_head(saved)
     if args.label_names and len(args.label_names) != len(info["labels"]):
         raise UserError(f"{saved.source} has {len(info['labels'])} classes; give --label_names a name for each")
     labels = list(args.label_names or info["labels"])
 
     numbers = not TASKS[args.task].labels if args.task else args.regression or not labels
     if numbers == bool(labels):
-        raise UserError(
-            f"{saved.source} gives {'classes' if numbers else 'numbers'}; give it as --backbone_path instead"
-        )
+        output = "classes" if numbers else "numbers"
+        raise UserError(f"{saved.source} gives {output}; give it as --backbone_path instead")
     if info.get("several") and (args.do_train or args.task):
         raise UserError(f"{saved.source} gives several labels a row, so it can only score or label a table of your own")
     if args.task and labels:
@@ -181,12 +169,8 @@ def _new_head(saved: m.SavedModel, training: list[Example], path: Path, args: Se
     if args.regression:  # it learns standard scores, so that the targets' scale makes no difference
         targets = np.array(class_labels.with_targets(training, [], path)[1])
         return {"head": head, "labels": [], "scale": float(targets.std()) or 1, "shift": float(targets.mean())}
-    return {
-        "head": head,
-        "labels": list(args.label_names or class_labels.classes_of(training, path)),
-        "scale": 1,
-        "shift": 0,
-    }
+    labels = args.label_names or class_labels.classes_of(training, path)
+    return {"head": head, "labels": list(labels), "scale": 1, "shift": 0}
 
 
 # ---- The task and the command ----------------------------------------------------------------------------------------
@@ -207,15 +191,21 @@ def files_of(args: Settings) -> dict[str, Path]:
     return {part: path for part, path in files.items() if path}
 
 
+def _noting(records: Iterable[dict[str, Any]], labels: dict[int, Any]) -> Iterator[dict[str, Any]]:
+    """Pass the records on, and keep only each line's label."""
+    for record in records:
+        labels[record["line"]] = record["label"]
+        yield record
+
+
 class Classification(finetune_squad.Task):
     def __init__(self, saved: m.SavedModel, job: m.Job) -> None:
         has_head = saved.info["resumed"] or bool(job.args.param_checkpoint) or not job.args.do_train
         job.args = args = _with_recipe(job.args, saved, has_head)
         self.job, self.tokenizer, self.files = job, saved.tokenizer, files_of(args)
         own = saved.info if has_head else {}
-        self.texts = (
-            args.text_columns or own.get("text_columns") or (TASKS[args.task].hub_texts if args.task else ["text"])
-        )
+        usual_texts = TASKS[args.task].hub_texts if args.task else ["text"]
+        self.texts = args.text_columns or own.get("text_columns") or usual_texts
         label_column = args.label_column or own.get("label_column") or "label"
         examples = self._read(label_column)
         labelling.check_predict_file(self._new_examples, job)
@@ -244,9 +234,8 @@ class Classification(finetune_squad.Task):
         config = m.with_dropout(saved.config, args)
         p = 0.1 if head["head"] == "paper" and args.hidden_dropout_prob is None else config.hidden_dropout_prob
         saved = classifier.as_trained(saved) if has_head else labelling.without_head(saved, ("head.", "classifier."))
-        self.model = finetune_squad.fill(
-            classifier.Classifier(config, head["head"], len(self.labels) or 1, p), saved, job
-        )
+        model = classifier.Classifier(config, head["head"], len(self.labels) or 1, p)
+        self.model = finetune_squad.fill(model, saved, job)
         self.model.packed = args.do_train and packing.may_pack(self.model.encoder, job)
         self.pass_tokens = 4096 * self.model.packed
 
@@ -259,6 +248,8 @@ class Classification(finetune_squad.Task):
                 examples[part] = list(read_examples(path, self.texts, label_column))
             if not examples[part]:
                 raise UserError(f"{path} holds no rows; check the file")
+            if 2 * sum(not any(example.texts) for example in examples[part]) > len(examples[part]):
+                raise UserError(f"most rows of {path} have no text in {self.texts[0]!r}; check --text_columns")
         return examples
 
     def _new_examples(self) -> Iterator[Example]:
@@ -271,12 +262,8 @@ class Classification(finetune_squad.Task):
             targets = class_labels.label_sets(examples, self.labels, path)
         else:
             examples, targets = class_labels.with_targets(examples, self.labels, path)
-        for _ in (
-            make_rows(examples, itertools.repeat(0), self.tokenizer, path, self.job.args)
-            if self.job.args.do_train
-            else ()
-        ):
-            pass  # a file that the vocabulary doesn't cover is refused before training
+        if self.job.args.do_train:  # a file that the vocabulary doesn't cover is refused now, not after training
+            labelling.exhaust(make_rows(examples, itertools.repeat(0), self.tokenizer, path, self.job.args))
         new = finetune_squad.not_trained_on([example.texts for example in examples], seen, path)
         return {example.line: target for example, target, counts in zip(examples, targets, new, strict=True) if counts}
 
@@ -341,16 +328,16 @@ class Classification(finetune_squad.Task):
     def score(self, write: bool) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for part, targets in self.scored.items():
+            ending = part.removeprefix("dev")
             guesses: dict[int, Any] = {}
-            records = self._records(self.examples[part], self.files[part])
-            records = (guesses.update({record["line"]: record["label"]}) or record for record in records)
+            records = _noting(self._records(self.examples[part], self.files[part]), guesses)
             if write:
-                labelling.write_predictions(records, "label", f"predictions{part[3:]}", self.job)
-            sum(1 for _ in records)
+                labelling.write_predictions(records, "label", f"predictions{ending}", self.job)
+            labelling.exhaust(records)
             scores = self._scores([guesses[line] for line in targets], list(targets.values()))
             if write:
                 task_scores.show(scores)
-            results |= {name + part[3:]: x for name, x in scores.items()}
+            results |= {name + ending: x for name, x in scores.items()}
         return results | self.facts
 
     def _scores(self, guesses: list[Any], targets: list[Any]) -> dict[str, Any]:
@@ -362,11 +349,8 @@ class Classification(finetune_squad.Task):
             true = {(row, self.names[i]) for row, classes in enumerate(targets) for i in classes}
             scores = task_scores.set_scores(guessed, true)
             wrong_rows = {row for row, _ in guessed ^ true}
-            return scores | {
-                "f1": scores["macro_f1"],
-                "micro_f1": scores["f1"],
-                "accuracy": 100 - 100 * len(wrong_rows) / len(targets),
-            }
+            accuracy = 100 - 100 * len(wrong_rows) / len(targets)
+            return scores | {"f1": scores["macro_f1"], "micro_f1": scores["f1"], "accuracy": accuracy}
         scores = task_scores.class_scores([index[str(guess)] for guess in guesses], list(map(int, targets)), self.names)
         if not task:
             return scores
@@ -381,7 +365,7 @@ class Classification(finetune_squad.Task):
             cells = labels if self.labels else [f"{min(max(x, 0), 5):.3f}" for x in labels]
             rows = sorted(zip(glue_tasks.indexes(self.files[part], len(cells)), cells, strict=True))
             lines = iter(["index\tprediction", *(f"{index}\t{cell}" for index, cell in rows)])
-            finetune_squad.write_result(args.output_dir / f"submission{part[4:]}.tsv", lines, self.job)
+            finetune_squad.write_result(args.output_dir / f"submission{part.removeprefix('test')}.tsv", lines, self.job)
         if args.predict_file:
             records = self._records(self._new_examples(), args.predict_file)
             labelling.write_predictions(records, "label", labelling.stem_for_new_rows(args), self.job)

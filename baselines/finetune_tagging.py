@@ -204,15 +204,10 @@ class Tagging(finetune_squad.Task):
         spelling = own["spelling"] if own else tag_spans.spelling_of(tag for x in training for tag in x.tags)
         training = _parsed(training, spelling, own.get("labels", []), args.train_file)
         self.info = own or _new_tags(training, spelling, args)
-        self.labels, self.spelling, self.by_character = (
-            self.info["labels"],
-            spelling,
-            self.info.get("by_character", False),
-        )
-        self.sentences, self.dev_file = (
-            _parsed(dev, spelling, self.labels, args.dev_file),
-            args.dev_file or args.train_file,
-        )
+        self.labels, self.spelling = self.info["labels"], spelling
+        self.by_character = self.info.get("by_character", False)
+        self.sentences = _parsed(dev, spelling, self.labels, args.dev_file)
+        self.dev_file = args.dev_file or args.train_file
         if args.valid_fraction:
             training, self.sentences = labelling.hold_out(training, lambda sentence: sentence.words, args)
         self.facts = labelling.facts("tagging", saved, args)
@@ -246,9 +241,8 @@ class Tagging(finetune_squad.Task):
     def _prepare_scoring(self, training: list[Sentence]) -> None:
         keys = [[tuple(sentence.words) for sentence in part] for part in (self.sentences, training)]
         self.scored = np.flatnonzero(finetune_squad.not_trained_on(keys[0], keys[1], self.dev_file))
-        sum(
-            1 for _ in pieces_of(self.sentences, self.tokenizer, self.dev_file, self.job.args)
-        )  # refused now, if at all
+        # A file that the vocabulary doesn't cover is refused now, not after training.
+        labelling.exhaust(pieces_of(self.sentences, self.tokenizer, self.dev_file, self.job.args))
         known = {kind for label in self.labels for *_, kind in self._spans([label])}
         kinds = Counter(kind for sentence in self.sentences for *_, kind in self._spans(sentence.tags))
         if kinds and not kinds.keys() & known:
@@ -262,9 +256,8 @@ class Tagging(finetune_squad.Task):
         read = " ".join(f"{word}/{tag}" for word, tag in zip(first.words[:40], first.tags, strict=False))
         say(m.printable(f"{args.train_file}, line {first.line}, is read as: {read}"))
         prefixes = {label[0] for label in self.labels} if self.spelling else set()
-        scheme = (
-            "BILOU" if prefixes & {*"LU"} else "BMES" if "M" in prefixes else "BIOES" if prefixes & {*"ES"} else "BIO"
-        )
+        signs = {"BILOU": {"L", "U"}, "BMES": {"M"}, "BIOES": {"E", "S"}}
+        scheme = next((name for name, own in signs.items() if own & prefixes), "BIO")
         learnt = [tag_spans.recode(x.tags, scheme) if self.spelling else x.tags for x in training]
         for sentence, tags in zip(training, learnt, strict=True):
             for i, tag in enumerate(tags):
@@ -274,14 +267,12 @@ class Tagging(finetune_squad.Task):
 
         # transformers' pipeline may read every piece of a word, so those after the first learn to go on with its span.
         index = {label: i for i, label in enumerate(self.labels)}
-        later = {
-            x: index[f"I{x[1:]}" if self.spelling and x != "O" else x] if self.info.get("all_pieces") else -1
-            for x in index
-        }
+        later = dict.fromkeys(index, -1)
+        if self.info.get("all_pieces"):
+            later = {tag: index[f"I{tag[1:]}" if self.spelling and tag != "O" else tag] for tag in index}
         classes = ([(index[tag], later[tag]) for tag in tags] for tags in learnt)
-        self.rows = make_rows(
-            pieces_of(training, self.tokenizer, args.train_file, args), classes, self.special, args.max_seq_length
-        )
+        pieces = pieces_of(training, self.tokenizer, args.train_file, args)
+        self.rows = make_rows(pieces, classes, self.special, args.max_seq_length)
         self.data = m.fingerprint(repr(row).encode() for row in self.rows)
         kinds = [label[2:] if self.spelling and label != "O" else label for label in self.labels]
         targets = (target for row in self.rows for target in row.targets if target >= 0)
@@ -295,10 +286,8 @@ class Tagging(finetune_squad.Task):
 
     def _with_tag(self, saved: m.SavedModel, tag: str, where: str) -> m.SavedModel:
         """A new tag of a type that the model knows starts as a copy of that type's first."""
-        kin = [
-            i for i, label in enumerate(self.labels) if self.spelling and tag != "O" != label and label[1:] == tag[1:]
-        ]
-        if not kin:
+        kin = [i for i, label in enumerate(self.labels) if label != "O" and label[1:] == tag[1:]]
+        if not (kin and self.spelling and tag != "O"):
             raise UserError(f"{where} has the tag {tag!r}, which the model lacks; give the model as --backbone_path")
         self.labels = self.info["labels"] = [*self.labels, tag]
         weights = saved.others | saved.weights
@@ -321,26 +310,23 @@ class Tagging(finetune_squad.Task):
         chances, classes = (x.cpu() for x in self.model(ids, real).softmax(-1).max(-1))
         if not chances.isfinite().all():
             raise UserError("the model's scores are not finite; try --dtype float32, or fine-tune with a lower --lr")
-        firsts = targets.cpu() >= 0
-        return [
-            list(zip(a[at].tolist(), b[at].tolist(), strict=True))
-            for a, b, at in zip(classes, chances, firsts, strict=True)
-        ]
+        found = []
+        for row, firsts in enumerate(targets.cpu() >= 0):
+            found.append(list(zip(classes[row, firsts].tolist(), chances[row, firsts].tolist(), strict=True)))
+        return found
 
     def _records(self, sentences: Iterable[Sentence], path: Path) -> Iterator[dict[str, Any]]:
         """One for each sentence, as predictions.jsonl has them. Only a chunk of them is in memory at a time."""
         placed, again = itertools.tee((x.line, *offsets_of(x, self.by_character)) for x in sentences)
         split = (Sentence(line, [text[a:b] for a, b in offsets], []) for line, text, offsets in again)
         for chunk in labelling.chunks(pieces_of(split, self.tokenizer, path, self.job.args)):
-            rows = make_rows(
-                chunk, ([(0, -1)] * len(words) for words in chunk), self.special, self.job.args.max_seq_length
-            )
+            first_pieces = ([(0, -1)] * len(words) for words in chunk)  # a target marks where a word is read
+            rows = make_rows(chunk, first_pieces, self.special, self.job.args.max_seq_length)
             with m.evaluating(self.model):
                 found = itertools.chain.from_iterable(labelling.on_every_rank(rows, self._predict, self.job))
             for line, text, offsets in itertools.islice(placed, len(chunk)):
-                yield {"line": line, "text": text} | self._describe(
-                    text, offsets, list(itertools.islice(found, len(offsets)))
-                )
+                words = list(itertools.islice(found, len(offsets)))
+                yield {"line": line, "text": text} | self._describe(text, offsets, words)
 
     def _describe(self, text: str, offsets: list[tuple[int, int]], found: list[tuple[int, float]]) -> dict[str, Any]:
         """A span's probability is the mean of its words'."""
@@ -348,9 +334,8 @@ class Tagging(finetune_squad.Task):
         for first, after, kind in self._spans(tags):
             start, end = offsets[first][0], offsets[after - 1][1]
             probability = round(sum(chance for _, chance in found[first:after]) / (after - first), 6)
-            spans.append(
-                {"type": kind, "text": text[start:end], "start": start, "end": end, "probability": probability}
-            )
+            span = {"type": kind, "text": text[start:end], "start": start, "end": end, "probability": probability}
+            spans.append(span)
         tags = tag_spans.recode(tags, self.info["scheme"]) if self.info["scheme"] else tags
         return {"spans": spans, "tags": [tag_spans.spell(tag, self.spelling) for tag in tags]}
 
@@ -358,9 +343,8 @@ class Tagging(finetune_squad.Task):
         records = list(self._records(self.sentences, self.dev_file))
         golds = [self.sentences[i].tags for i in self.scored]
         guesses = [[tag_spans.parse(tag, self.spelling) or "O" for tag in records[i]["tags"]] for i in self.scored]
-        guessed, true = (
-            {(i, *span) for i, tags in enumerate(x) for span in self._spans(tags)} for x in (guesses, golds)
-        )
+        guessed = {(i, *span) for i, tags in enumerate(guesses) for span in self._spans(tags)}
+        true = {(i, *span) for i, tags in enumerate(golds) for span in self._spans(tags)}
         scores, gold_tags = task_scores.set_scores(guessed, true), list(itertools.chain(*golds))
         scores["accuracy"] = 100 * float(np.mean(np.array(list(itertools.chain(*guesses))) == np.array(gold_tags)))
         scores["majority_accuracy"] = task_scores.majority_accuracy(gold_tags)

@@ -101,13 +101,19 @@ def chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
         yield chunk
 
 
+def exhaust(items: Iterable[Any]) -> None:
+    """Run a generator for its checks or its share of the work, and keep nothing."""
+    for _ in items:
+        pass
+
+
 def check_predict_file(read: Callable[[], Iterable[Any]], job: m.Job) -> None:
     """A fault in it must not wait for the end of training. But a pipe can be read only once."""
     args = job.args
     if args.predict_file and not args.predict_file.is_file() and (job.world > 1 or args.seeds):
         raise UserError(f"{args.predict_file} is a pipe, which one process can read once; give a file")
     if args.predict_file and args.predict_file.is_file() and args.do_train:
-        sum(1 for _ in read())
+        exhaust(read())
 
 
 def write_predictions(records: Iterator[dict[str, Any]], key: str, stem: str, job: m.Job) -> None:
@@ -115,7 +121,7 @@ def write_predictions(records: Iterator[dict[str, Any]], key: str, stem: str, jo
     path, count = job.args.output_dir / f"{stem}.jsonl", itertools.count()
     lines = (json.dumps(record, ensure_ascii=False) for record, _ in zip(records, count, strict=False))
     finetune_squad.write_result(path, lines, job)
-    sum(1 for _ in lines)  # the other ranks do their share too
+    exhaust(lines)  # the other ranks do their share too
 
     def listed() -> Iterator[str]:
         with open(path, encoding="utf-8", newline="\n") as file:
@@ -141,9 +147,8 @@ def facts(task: str, saved: m.SavedModel, args: Any) -> dict[str, Any]:
 
 def without_head(saved: m.SavedModel, modules: tuple[str, ...]) -> m.SavedModel:
     """A backbone may itself be a classifier or a tagger, of other labels."""
-    weights, others = (
-        {k: x for k, x in part.items() if not k.startswith(modules)} for part in (saved.weights, saved.others)
-    )
+    weights = {name: x for name, x in saved.weights.items() if not name.startswith(modules)}
+    others = {name: x for name, x in saved.others.items() if not name.startswith(modules)}
     if saved.has(*modules):
         say(f"the head of {saved.source} is left out, and a new one is trained")
     return replace(saved, weights=weights, others=others)

@@ -22,6 +22,10 @@ class Example(NamedTuple):
     label: Any = None  # as the file has it
 
 
+def _with_progress(rows: Iterator[Any], path: Path) -> Iterator[Any]:
+    return iter(tqdm(rows, m.printable(path.name), unit=" rows", delay=1, leave=False, disable=None))
+
+
 def lines_of(path: Path) -> Lines:
     """Whole lines with their numbers, from a file or a pipe, gzipped or not. A terminal shows the progress."""
     try:
@@ -30,7 +34,7 @@ def lines_of(path: Path) -> Lines:
                 raise UserError(f"{path} is a workbook or a zip file; save the table as CSV, or unpack it")
             stream = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
             lines = prepare_data.whole_lines(prepare_data.numbered_lines(stream, str(path)), str(path))
-            yield from tqdm(lines, m.printable(path.name), unit=" lines", delay=1, leave=False, disable=None)
+            yield from _with_progress(lines, path)
     except (EOFError, zlib.error) as error:
         raise UserError(f"{path} is cut short or damaged ({error}); fetch it again") from None
 
@@ -44,10 +48,7 @@ def peek(lines: Lines, count: int) -> tuple[list[tuple[int, str]], Lines]:
 def records_of(path: Path) -> tuple[Iterator[tuple[int, dict[str, Any]]] | None, Lines]:
     """The numbered records of a Parquet or JSON file. For any other file there are none, but its lines."""
     if m.is_parquet(path):
-        records = tqdm(
-            m.parquet_records(path), m.printable(path.name), unit=" rows", delay=1, leave=False, disable=None
-        )
-        return enumerate(records, 1), iter(())
+        return enumerate(_with_progress(m.parquet_records(path), path), 1), iter(())
     head, lines = peek(lines_of(path), 20)
     first = next((line for _, line in head if line.strip()), "")
     if not prepare_data.JSON_START.match(first) and ".json" not in path.name.lower():

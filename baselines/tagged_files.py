@@ -78,9 +78,8 @@ def _from_record(line: int, record: dict[str, Any], path: Path, args: Any, tagge
     words = field_of(record, [args.word_column] if args.word_column else _WORD_NAMES, where, "--word_column")
     if not tagged and not isinstance(words, list):
         return Sentence(line, [], [], m.whole_characters(words if isinstance(words, str) else ""))
-    tags = (
-        field_of(record, [args.tag_column] if args.tag_column else _TAG_NAMES, where, "--tag_column") if tagged else []
-    )
+    tag_names = [args.tag_column] if args.tag_column else _TAG_NAMES
+    tags = field_of(record, tag_names, where, "--tag_column") if tagged else []
     if not (isinstance(words, list) and isinstance(tags, list)) or (tagged and len(words) != len(tags)):
         raise UserError(f"{where} needs a list of words and as long a list of tags; mend it, or {_NAME_THE_COLUMNS}")
     if not all(isinstance(tag, str | int) for tag in tags):
@@ -146,13 +145,16 @@ def _from_columns(
     width, tags = Counter(map(len, plain)).most_common(1)[0][0], {cells[-1] for cells in plain}
     sample = list(_rows(iter(head), delimiter, width, tags))
     is_conllu = all(len(cells) == 10 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in plain)
-    header_line, header = (0, []) if is_conllu else _header(sample, args, tagged)
+    header_line, header = (0, []) if is_conllu else _header(sample, path, args, tagged)
+    header_line = header_line or (_title(sample, width) if tagged else 0)
     rows = [cells for i, cells in sample if i > header_line]
     layout = _layout(rows, header, width, is_conllu, path, args, tagged)
 
     sentence, group, count = Sentence(0, [], []), "", 0
-    for i, cells in itertools.chain(_rows(lines, delimiter, width, tags), [(header_line + 1, [])]):
+    for i, cells in _rows(lines, delimiter, width, tags):
         if i <= header_line or (is_conllu and cells and not cells[0].isdigit()):  # a range, or an empty node
+            continue
+        if header and not cells and layout.sentence is not None:  # the ids say where sentences end, not empty rows
             continue
         if header and cells:
             cells += [""] * (layout.width - len(cells))
@@ -172,9 +174,19 @@ def _from_columns(
             sentence = sentence if sentence.words else sentence._replace(line=i)
             sentence.words.append(cells[layout.word] or " ")  # in tagged characters, a space has its tag too
             sentence.tags.extend([cells[layout.tag]] if tagged else [])
+    if sentence.words:
+        yield sentence
 
 
-def _header(sample: list[tuple[int, list[str]]], args: Any, tagged: bool) -> tuple[int, list[str]]:
+def _title(sample: list[tuple[int, list[str]]], width: int) -> int:
+    """The line at which a title ends: up to three lines that aren't a word with its tag, and then a blank one."""
+    opening = list(itertools.takewhile(lambda row: row[1], sample))
+    tags = {cells[-1] for _, cells in sample[len(opening) :] if cells}
+    is_title = 0 < len(opening) <= 3 and all(len(cells) != width and cells[-1] not in tags for _, cells in opening)
+    return opening[-1][0] if is_title and tags else 0
+
+
+def _header(sample: list[tuple[int, list[str]]], path: Path, args: Any, tagged: bool) -> tuple[int, list[str]]:
     """The line that names the columns, if one of the first does. Lines above it are a title."""
     words = {args.word_column.casefold()} if args.word_column and not args.word_column.isdigit() else {*_WORD_NAMES}
     tags = {args.tag_column.casefold()} if args.tag_column and not args.tag_column.isdigit() else {*_TAG_NAMES}
@@ -182,6 +194,10 @@ def _header(sample: list[tuple[int, list[str]]], args: Any, tagged: bool) -> tup
     for place, (i, names) in enumerate(filled[:5]):
         only_once = sum(row[-1] == names[-1] for _, row in filled) == 1  # or it is a tag
         if words & {*names} and (tags & {*names} or (not tagged and place == 0 and len(names) > 1)) and only_once:
+            return i, names
+        if tagged and place == 0 and names[-1] in tags and only_once:
+            if not str(args.word_column).isdigit():
+                raise UserError(f"{path} has the header {', '.join(names)}; name its words' column with --word_column")
             return i, names
     return 0, []
 
@@ -210,21 +226,17 @@ def _layout(
 
     # Columns of whole numbers before the words count the words, or else the sentences.
     numbers, index = 0, None
-    while (
-        filled and numbers < (width - 1 - tagged if word is None else word) and all(map(_is_number, columns[numbers]))
-    ):
+    before_words = width - 1 - tagged if word is None else word
+    while filled and numbers < before_words and all(map(_is_number, columns[numbers])):
         steps = {int(b) - int(a) for a, b in itertools.pairwise(columns[numbers])}
         if 0 in steps and 2 * sum(a == b for a, b in itertools.pairwise(columns[numbers])) >= len(filled) - 1:
             sentence = numbers if sentence is None else sentence
         elif numbers != sentence:
             index = numbers
         numbers += 1
-    if (
-        len(filled) > 500
-        and sentence is None
-        and all(rows)
-        and (index is None or len({*columns[index]}) == len(filled))
-    ):
+    index_restarts = index is not None and len({*columns[index]}) < len(filled)
+    has_blank_lines = not all(rows)
+    if len(filled) > 500 and sentence is None and not (index_restarts or has_blank_lines):
         raise UserError(f"{path} doesn't show where sentences end; put blank lines there, or give --sentence_column")
 
     if word is None and tag is None and filled and width > 1:
@@ -237,8 +249,11 @@ def _layout(
             raise UserError(f"{path} could have its tags in column {spelt[0] + 1} or {width}; {_NAME_THE_COLUMNS}")
         if tagged and not spelt and kinds[1] > max(1.5 * kinds[0], 3):
             raise UserError(f"{path} has more different tags than words, if its tags are last; {_NAME_THE_COLUMNS}")
-    first = next(j for j in itertools.count(numbers) if j not in (tag, sentence))
-    return _Layout(width, first if word is None else word, width - 1 if tag is None else tag, sentence, index)
+    if word is None:
+        word = next(j for j in itertools.count(numbers) if j not in (tag, sentence))
+    if word >= width or 2 * columns[word].count("") > len(filled):
+        raise UserError(f"{path} has no words on most lines of column {word + 1}; {_NAME_THE_COLUMNS}")
+    return _Layout(width, word, width - 1 if tag is None else tag, sentence, index)
 
 
 def _are_span_tags(cells: list[str]) -> bool:
@@ -266,11 +281,9 @@ def _is_running_text(
         return not filled or not (delimiter == "\t" or names & {*_WORD_NAMES} or filled[-1][-1] in (*known, "O"))
     if len(widths) > 1:
         return True
-    if any(
-        all(cells[j] in (*known, "O") or tag_spans.spelling_of([cells[j]]) == "B-X" for cells in filled)
-        for j in (0, -1)
-    ):
-        return False
+    for column in (0, -1):
+        if all(cells[column] in (*known, "O") or tag_spans.spelling_of([cells[column]]) == "B-X" for cells in filled):
+            return False
     if len(filled) > 20 or len(filled) < len(list(itertools.dropwhile(lambda cells: not cells, rows[::-1]))):
         raise UserError(
             f"every line of {path} has {widths.pop()} parts, which could be a sentence or a word's columns; pass "

@@ -3,11 +3,14 @@
 python bench/scale.py prepare TEXT.gz TOKENIZER    prepare_data.py beside bare encode_batch_fast; 10 times the text
 python bench/scale.py read                         reading a batch
 python bench/scale.py shards                       training on 30 billion tokens in 3,000 linked shards
+python bench/scale.py labels                       a classifier on 10 times the rows, and 1,000 times the labels
+python bench/scale.py predict                      a classifier and a tagger on 100,000 and a million new rows
 python bench/scale.py long                         masked-LM training on rows of 16,384 tokens
 """
 
 import gzip
 import os
+import random
 import re
 import resource
 import statistics
@@ -20,6 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 from contenders import write_random_shards
+from tokenizers.pre_tokenizers import Whitespace
 
 import model
 import pretrain_electra
@@ -122,18 +126,63 @@ def read(scratch: Path) -> None:
         pretrain_electra._mapper.cache_clear()  # closes its files
 
 
+def _small_backbone(scratch: Path) -> Path:
+    """One narrow layer, so that the time is mostly that of reading, scoring and writing."""
+    write_random_shards(scratch / "shards", 8, 8, vocab=1000)
+    config = model.Config(1, 16, 1, 16, 16, vocab_size=1000)
+    weights = model.Discriminator(config).state_dict()
+    tokenizer = model.load_tokenizer(str(scratch / "shards"))
+    tokenizer.pre_tokenizer = Whitespace()
+    model.save_model(scratch / "backbone", model.SavedModel(config, weights, tokenizer, {}))
+    return scratch / "backbone"
+
+
+def _write_rows(path: Path, rows: int, labels: int = 0) -> Path:
+    """Eight random words a line. With `labels`, it is a table."""
+    rng = random.Random(path.name)
+    with open(path, "w") as file:
+        file.write("text,label\n" if labels else "text\n")
+        for i in range(rows):
+            words = " ".join(str(rng.randrange(5, 1000)) for _ in range(8))
+            file.write(f"{words},class {i % labels}\n" if labels else f"{words}\n")
+    return path
+
+
+def labels(scratch: Path) -> None:
+    backbone = _small_backbone(scratch)
+    for rows, classes in ((10_000, 5), (100_000, 5), (10_000, 5000)):
+        train, dev = (_write_rows(scratch / f"{part} {rows} {classes}.csv", rows, classes) for part in ("train", "dev"))
+        flags = ["--backbone_path", backbone, "--train_file", train, "--dev_file", dev, "--epochs", 1]
+        seconds, peak, _ = _measure("baselines/finetune_glue.py", *flags, "--output_dir", train.with_suffix(""))
+        print(f"{rows:,} rows in each file, {classes:,} labels: {seconds:.1f} s, {peak:.2f} GB", flush=True)
+
+
+def predict(scratch: Path) -> None:
+    backbone = _small_backbone(scratch)
+    (scratch / "tags.txt").write_text("5 B-X\n6 O\n7 O\n8 O\n")
+    tasks = {"glue": _write_rows(scratch / "table.csv", 100, 5), "tagging": scratch / "tags.txt"}
+    for task, train in tasks.items():
+        script, run = f"baselines/finetune_{task}.py", scratch / task
+        _measure(script, "--backbone_path", backbone, "--train_file", train, "--output_dir", run)
+        for rows in (100_000, 1_000_000):
+            flags = ["--param_checkpoint", run, "--predict_file", _write_rows(scratch / "new.csv", rows)]
+            seconds, peak, _ = _measure(script, *flags, "--output_dir", scratch / f"{task} {rows}")
+            print(f"{script}, {rows:,} rows: {seconds:.1f} s, {peak:.2f} GB", flush=True)
+
+
 def long(scratch: Path) -> None:
     for name, words in (("shorter than a row", 100), ("a full row", 16_382)):
         (scratch / "text").write_text("word " * words)
         _measure("prepare_data.py", "--input", scratch / "text", "--output", scratch / name, "--max_seq_length", 16_384)
         flags = ["--objective", "mlm", "--model_name", "tiny", "--global_batch_size", "2", "--num_train_steps", "2"]
+        flags += ["--recipe", "paper"]
         flags += ["--log_interval", "1", "--data", str(scratch / name), "--output_dir", str(scratch / f"{name} run")]
         seconds, peak, output = _measure("pretrain_electra.py", *flags, ranks=2)
         print(f"{output}{name}: {seconds:.0f} s, {peak:.2f} GB a rank", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] not in (["prepare"], ["read"], ["shards"], ["long"]):
+    if sys.argv[1:2] not in (["prepare"], ["read"], ["shards"], ["labels"], ["predict"], ["long"]):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         globals()[sys.argv[1]](Path(folder), *sys.argv[2:])

@@ -52,6 +52,13 @@ def test_the_installed_commands(tmp_path, corpus, squad, source):
         call(*([programs / "python", *launcher] if trains and source == "wheel" else [programs / script]), *flags)
     assert json.loads((tmp_path / "qa/results.json").read_text())["total"] == 24
 
+    files = {"finetune_glue": "text,label\nthe cat,a\nthe dog,b\n", "finetune_tagging": "the O\ncat B-X\n"}
+    for script, text in files.items():
+        (tmp_path / "rows.txt").write_text(text)
+        flags = ["--backbone_path", "backbone", "--train_file", "rows.txt", "--dev_file", "rows.txt"]
+        call(programs / script, *flags, "--output_dir", script)
+        assert "per_class" in json.loads((tmp_path / script / "results.json").read_text())
+
 
 def test_gluonnlp_commands_port(tmp_path, corpus, squad):
     run("prepare_data", "--input", corpus, "--output", tmp_path / "shards", "--vocab_size", 400)

@@ -151,10 +151,8 @@ def test_scoring_during_training_changes_no_weight_and_the_best_is_kept_across_a
     assert [line["step"] for line in scorings] == [2, 4, 6]
     assert load(tmp_path / "out/results.json")["f1"] == pytest.approx(best["f1"])
     exported = model.load_model(str(tmp_path / "out/model"))
-    assert (
-        exported.fingerprint()
-        == model.load_model(str(tmp_path / f"out/checkpoint-{best['step']:07d}.pt")).fingerprint()
-    )
+    trained = model.load_model(str(tmp_path / f"out/checkpoint-{best['step']:07d}.pt")).weights
+    torch.testing.assert_close({name: exported.weights[name] for name in trained}, trained, rtol=0, atol=0)
 
 
 def test_seeds_give_medians(tmp_path, pretrained, squad):

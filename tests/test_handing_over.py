@@ -32,11 +32,8 @@ def test_naming_a_run_once_takes_both_networks_and_its_settings(tmp_path, shards
     [header] = [line for line in output.splitlines() if line.startswith("going on from")]
     then, now = last_state(fast), last_state(tmp_path)
     differing = {name for name in then["settings"] if then["settings"][name] != now["settings"][name]}
-    assert (
-        differing
-        == {"wd", "lr", "num_train_steps", "seed", "config_overrides"}
-        == {*re.findall(r"(\w+) \S+ \(was", header)}
-    )
+    assert differing == {"wd", "lr", "num_train_steps", "seed", "config_overrides"}
+    assert differing == {*re.findall(r"(\w+) \S+ \(was", header)}
     assert now["settings"]["lr"] == 3e-3 and now["optimizer"].keys() == then["optimizer"].keys()
     name = "generator.encoder.embeddings.position.weight"
     assert torch.equal(now["model"][name], then["model"][name])
@@ -46,12 +43,7 @@ def test_naming_a_run_once_takes_both_networks_and_its_settings(tmp_path, shards
 def test_flags_override_the_sources_recipe_and_longer_rows_get_its_positions(tmp_path, corpus, shards, fast):
     run(*going_on(shards, tmp_path / "paper", "--init", fast, "--recipe", "paper", steps=1))
     settings = last_state(tmp_path / "paper")["settings"]
-    assert (settings["optimizer"], settings["model_name"], settings["lr"], settings["mask_prob"]) == (
-        "adamw",
-        "tiny",
-        1e-4,
-        0.15,
-    )
+    assert [settings[name] for name in ("optimizer", "model_name", "lr", "mask_prob")] == ["adamw", "tiny", 1e-4, 0.15]
     run("prepare_data", "--input", corpus, "--output", tmp_path / "long", "--tokenizer", shards, "--max_seq_len", 600)
     run(*going_on(tmp_path / "long", tmp_path / "run", "--init", fast, "--global_batch_size", 1, "--do_train", steps=1))
     table = last_state(tmp_path / "run")["model"]["generator.encoder.embeddings.position.weight"]
@@ -65,6 +57,12 @@ def test_a_masked_lm_from_elsewhere_goes_on_as_one_at_a_gentle_rate(tmp_path, th
     run(*going_on(tmp_path / "shards", tmp_path / "run", "--init", tmp_path, "--global_batch_size", 2, steps=1))
     settings = last_state(tmp_path / "run")["settings"]
     assert [settings[name] for name in ("objective", "model_name", "recipe", "lr")] == ["mlm", "tiny", "paper", 1e-4]
+
+
+def test_the_first_step_moves_a_trained_weight_by_no_more_than_the_rate(tmp_path, shards, pretrained):
+    run(*going_on(shards, tmp_path, "--init", pretrained, "--lr", 1e-3, "--warmup_steps", 0, "--wd", 0, steps=1))
+    before, after = last_state(pretrained)["model"], last_state(tmp_path)["model"]
+    assert max(float((after[name] - before[name]).abs().max()) for name in before) == pytest.approx(1e-3, rel=0.01)
 
 
 def test_one_export_carries_both_networks(tmp_path, shards, fast, pretrained):

@@ -265,6 +265,7 @@ def test_labels_that_are_no_classes_are_refused(labels, message):
         (["-1", "0", "1"], ["-1", "0", "1"], 3),
         (["+", "-"], ["+", "-"], 2),
         (["EU", "NA", "eu"], ["EU", "NA"], 3),
+        (["ok", "bad", "ok.", "ｏｋ"], ["bad", "ok"], 4),
     ],
 )
 def test_labels_that_are_classes_stay(labels, classes, rows):
@@ -321,3 +322,9 @@ def test_with_many_labels_only_the_likeliest_probabilities_are_written(tmp_path,
     (tmp_path / "new.json").write_text(json.dumps([{"text": "ab"}]))
     run(*foreign(names, range(300)), "--predict_file", tmp_path / "new.json")
     assert list(load(tmp_path / "out/predictions.jsonl")[0]["probabilities"]) == names[:-21:-1]
+
+
+def test_a_column_without_texts_is_refused(tmp_path, pretrained):
+    table = write(tmp_path / "a.csv", [("", "ok"), ("", "bad"), ("the cat", "ok")])
+    flags = ["--backbone_path", pretrained, "--train_file", table, "--output_dir", tmp_path / "out"]
+    assert "have no text in 'text'" in refuse(SCRIPT, *flags)

@@ -193,7 +193,7 @@ def test_a_warm_start_begins_at_step_0_and_then_resumes(tmp_path, corpus, shards
 
 
 def test_a_stuck_discriminator_gets_a_calm_warning(tmp_path, shards):
-    output = run(*samples.pretraining(shards, tmp_path, steps=60), "--lr", 1e-3, "--log_interval", 10)
+    output = run(*samples.pretraining(shards, tmp_path, steps=60), "--disc_weight", 0, "--log_interval", 10)
     [warning] = [line for line in output.splitlines() if line.startswith("warning")]
     assert all(words in warning for words in ("step 50", "normal", "lower --lr", "--generator_units_scale"))
 

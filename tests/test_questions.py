@@ -84,7 +84,7 @@ def test_every_shape_gives_the_same_questions(tmp_path):
         ([RECORDS[1] | {"answers": [{"answer_start": 1}]}], "record 1 has a field 'answers'"),
         ([RECORDS[1] | {"answers": [{"text": "a", "answer_start": "x"}]}], "record 1 has a field 'answers'"),
         ([RECORDS[1], RECORDS[1]], "record 2 repeats the id 'q1'"),
-        ([{"question": "?", "context": "x"}], "unlabelled.*--predict_file"),
+        ([{"question": "?", "context": "x"}], "no field 'answers'.*--predict_file"),
         (b'{"a": 1}\n{"b"', "line 2"),
         (b"\n\n\xe9", "line 3, is not UTF-8"),
         (b"[" * 100_000, "not whole JSON"),

@@ -24,6 +24,8 @@ FORMS = {
     "pandas.csv": ",sentence_id,words,labels\n0,0,Anna,B-PER\n1,0,left,O\n2,1,Rome,B-LOC",
     "kaggle.csv": "Sentence #,Word,POS,Tag\nSentence: 1,Anna,NNP,B-PER\n,left,VBD,O\nSentence: 2,Rome,NNP,B-LOC",
     "title.csv": "Names;\n;\nWORD;TAG\nAnna;B-PER\nleft;O\n;\nRome;B-LOC\n;\n",
+    "titled.tsv": "Names in our mail\n\nAnna\tB-PER\nleft\tO\n\nRome\tB-LOC",
+    "empty rows.csv": "sentence_id,word,tag\n0,Anna,B-PER\n,,\n0,left,O\n \n1,Rome,B-LOC\n,,\n",
     "mit.bio": "B-PER\tAnna\nO\tleft\n\nB-LOC\tRome",
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS, indent=1),
@@ -194,3 +196,9 @@ def test_a_released_tagger_learns_a_tag_that_its_scheme_has_and_keeps_its_head(t
     old, new = model.load_model(str(folder)), last_state(tmp_path / "out")
     assert new["info"]["labels"] == [*old.info["labels"], "S-creative-work"]
     assert torch.equal(new["model"]["classifier.weight"][:-1], old.others["classifier.weight"])
+
+
+@pytest.mark.parametrize("text", ["sentence_id,tag\n0,B-PER\n0,O", "mot,tag\nAnna,B-PER\nva,O", "word,tag\n,B-PER\n,O"])
+def test_a_table_whose_words_cannot_be_found_is_refused(tmp_path, text):
+    with pytest.raises(model.UserError, match="--word_column"):
+        read(written(tmp_path, "a.csv", text))
