@@ -23,7 +23,7 @@ bench: $(VENV)/installed-dev
 	$(VENV)/bin/python bench/speed.py
 
 gpu: $(VENV)/installed-dev
-	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" bash bench/gpu.sh
+	$(VENV)/bin/python bench/gpu.py $(STAGES)
 
 # Compiling only the modules that get imported is much quicker than letting pip compile them all.
 $(VENV)/installed: requirements.txt

@@ -286,7 +286,8 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(probs, targets)
         ctx.mark_non_differentiable(probs)
         ctx.set_materialize_grads(False)
-        return gap - probs.amax(-1).log(), probs, gap == 0  # the target's own probability may round to 0
+        # This is -log of the target's probability. That may round to 0, so it is reached from the best token's.
+        return gap - probs.amax(-1).log(), probs, gap == 0
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor, *_: Any) -> tuple[Tensor, None]:
@@ -495,7 +496,7 @@ class Optimizer:
                 groups.setdefault((args.wd if p.ndim > 1 else 0.0, multiplier), []).append(p)
                 steps = torch.tensor(0.0 if bias_correction else 1e9, device=device)  # so late that it corrects nothing
                 self._state[name] = {"step": steps, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-        self.adam = torch.optim.AdamW(
+        self.adam: Any = torch.optim.AdamW(
             [{"params": params, "weight_decay": wd, "multiplier": m} for (wd, m), params in groups.items()],
             betas=(args.adam_betas[0], args.adam_betas[1]),
             eps=args.adam_epsilon,
@@ -517,7 +518,8 @@ class Optimizer:
             group["capturable"] = norm.is_cuda and torch.cuda.is_current_stream_capturing()
         # The fused kernel divides by grad_scale, which here unscales and clips at once, and skips on found_inf.
         clip = (norm / self.max_grad_norm).clamp(min=1)
-        vars(self.adam).update(grad_scale=self.loss_scale * clip, found_inf=(~good).float())
+        self.adam.grad_scale = self.loss_scale * clip
+        self.adam.found_inf = (~good).float()
         self.adam.step()
         for (_, blocks, multiplier), names in self._matrices.items():
             self._muon_step(names, blocks, lr * multiplier, self.loss_scale * clip, good)
@@ -2323,7 +2325,7 @@ def _read_model_folder(source: str, part: str | None, also: dict[str, tuple[str,
         others = {name: tensor.float() for name, tensor in tensors.items() if name not in taken}
     if "probe" in info:
         _require_same_network(info.pop("probe"), settings, weights, source)
-    elif not changed and probe(config):
+    elif not changed and probe(config, {}, trained=False):
         say(f"note: {source} is a plain ELECTRA or BERT, and this model.py computes a changed Encoder")
     source = f"{source}/generator" if inner else source
     return SavedModel(config, weights, tokenizer, info, source, others, settings, pair)
@@ -2448,7 +2450,7 @@ _USES = {
         "print(pipeline('token-classification', name, aggregation_strategy='first')('Anna Berg left Rome.'))",
     ),
     "": (
-        "A text encoder. It gives a vector for each token.",
+        "A network with a text encoder, which gives a vector for each token.",
         "inputs = AutoTokenizer.from_pretrained(name)('The chef ate the meal.', return_tensors='pt')\n"
         "print(AutoModel.from_pretrained(name)(**inputs).last_hidden_state.shape)",
     ),
@@ -2469,7 +2471,7 @@ def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
         lines += ["```python", f"from transformers import {imports}", ""]
         lines += ["name = '.'  # this folder, or the model's name on the hub", code.format(mask=mask), "```"]
     else:
-        lines += ["It loads only with the model.py that trained it, and not in transformers."]
+        lines += ["It loads only with the model.py that trained it, and not in transformers. FILL IN where that is."]
     lines += ["", "## Training", ""]
     if run and "tokens" in info:
         start = f", starting from {info['hub_model']}," if info.get("hub_model") else ""
@@ -2701,24 +2703,40 @@ def _heads_among(weights: Iterable[str]) -> list[Any]:
     return [kind for module, kind in heads.items() if any(name.startswith(module) for name in weights)]
 
 
-def probe(config: Config, weights: Iterable[str] = ()) -> dict[str, list[float]]:
+@torch.no_grad()
+def _trained_departure(config: Config, weights: dict[str, Tensor]) -> list[float]:
+    """How far the encoder with these weights is from ELECTRA, if it is. A clamp, say, may act only on trained ones."""
+    with torch.random.fork_rng(devices=[]):
+        encoder = Encoder(config).eval()
+    for name, weight in encoder.state_dict(prefix="encoder.").items():
+        if name in weights and weights[name].shape == weight.shape:
+            weight.copy_(weights[name])
+    ids, segments, real = some_rows(config, 64, torch.device("cpu"))
+    off = difference(encoder(ids, segments, real)[real], _as_electra(encoder, ids, segments, real)[real])
+    return [off] if off > 1e-3 else []
+
+
+def probe(config: Config, weights: dict[str, Tensor], trained: bool = True) -> dict[str, list[float]]:
     """How this code's networks of that shape depart from ELECTRA: the encoder, and any head among these weights.
 
-    It doesn't depend on trained values, so it sees an edit before the first step, and survives training elsewhere.
+    Fixed weights show an edit before the first step. Where they show none, the `trained` values are tried too.
     """
     with torch.autocast("cpu", enabled=False), torch.device("cpu"), _exact_products():
         found = {kind.__name__: _departure(kind, config) for kind in [Encoder, *_heads_among(weights)]}
+        if trained and not any(found.values()):
+            found["trained Encoder"] = _trained_departure(config, weights)
     return {name: outputs for name, outputs in found.items() if outputs}
 
 
 def _require_same_network(
-    recorded: dict[str, list[float]], values: dict[str, Any], weights: Iterable[str], source: object
+    recorded: dict[str, list[float]], values: dict[str, Any], weights: dict[str, Tensor], source: object
 ) -> None:
     """Refuse a network that behaved otherwise in the code that saved it. `values` are its Config's, as saved."""
     config = _config_from(values, source)
-    now = probe(config, weights)
+    now = probe(config, weights, trained="trained Encoder" in recorded)
     for kind in dict.fromkeys([*recorded, *now]):
-        if difference(torch.tensor(now.get(kind, [])), torch.tensor(recorded.get(kind, []))) <= _ROUNDING:
+        tolerance = 0.05 if kind == "trained Encoder" else _ROUNDING
+        if difference(torch.tensor(now.get(kind, [])), torch.tensor(recorded.get(kind, []))) <= tolerance:
             continue
         then = "a changed" if kind in recorded else "the plain ELECTRA"
         here = "the plain ELECTRA" if kind not in now else "another" if kind in recorded else "a changed"
@@ -2728,7 +2746,7 @@ def _require_same_network(
         details = f" (it has {', '.join([*unknown, *new[:1]])})" if kind in recorded and (unknown or new) else ""
         raise UserError(
             f"{source} was trained with {then} {kind}{details}, and this model.py computes {here} one. Use the "
-            "model.py that trained it. To load its weights anyway, delete 'probe' from its export's config.json"
+            "model.py that trained it. To load its weights anyway, export it there and delete 'probe' from config.json"
         )
 
 

@@ -367,8 +367,9 @@ def step_inputs(corpus: Corpus, step: int, lr: float, global_batch: int, micro: 
     """The rate, and this rank's share of a step's rows, filled up to whole passes so that shapes never change."""
     share = math.ceil(global_batch / job.world)
     places = range(step * global_batch, (step + 1) * global_batch)[job.rank * share :][:share]
-    rows = read_rows(corpus, corpus.train, places, share + -share % micro, job, job.args.seed)
-    return [torch.full((), lr, dtype=torch.float64, device=job.device).float(), *rows]
+    rows = read_rows(corpus, corpus.train, places, micro * math.ceil(share / micro), job, job.args.seed)
+    rate = torch.full((), lr, dtype=torch.float64, device=job.device)  # in float32, too large a rate would raise
+    return [rate.float(), *rows]
 
 
 # ---- The model and its loss ------------------------------------------------------------------------------------------
@@ -425,7 +426,7 @@ class Electra(nn.Module):
         return (losses * batch.used).sum() / totals[0], corrupted
 
     def discriminate(self, batch: Batch, corrupted: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
-        """The discriminator's loss and logits."""
+        """The discriminator's loss, and its `calls`: for each token, the logit that it was replaced."""
         calls = self.discriminator(corrupted, batch.segments, batch.real)  # [rows, length]
         return self.judge(calls, corrupted != batch.ids, batch.real) / totals[1], calls
 
@@ -896,8 +897,9 @@ def _tuned(update: _Update, model: Electra, optimizer: m.Optimizer, examples: li
 def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str, Any]) -> None:
     args, size, last = job.args, run.settings["global_batch_size"], job.args.num_train_steps
     micro = job.micro_batch(size, model.config, corpus.length)  # rows in one forward pass
-    correct = bool(m.start_names(args))  # or Adam's first steps, up to six times too large, would undo a trained model
-    optimizer = m.Optimizer(model, args, job.dtype == torch.float16, model.rates, args.optimizer == "muon", correct)
+    muon, float16 = args.optimizer == "muon", job.dtype == torch.float16
+    is_trained = bool(m.start_names(args))  # uncorrected, Adam's first steps are so large that they would undo it
+    optimizer = m.Optimizer(model, args, float16, model.rates, muon, bias_correction=is_trained)
     if run.state:
         model.load_state_dict(run.state["model"])
         optimizer.load_state_dict(run.state)
@@ -912,7 +914,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
                 with job.autocast():
                     loss = ddp(part, totals / job.world)[0]  # DDP averages the ranks' gradients
                 (loss * optimizer.loss_scale).backward()
-            sums = _add(sums, {"loss": mean_over(loss * len(parts))} | model.metrics)
+            sums = _add(sums, {"loss": mean_over(loss * len(parts))} | model.metrics)  # the parts add up to the loss
         return _with_constant_guess(sums) | {"grad_norm": optimizer.step(lr), "tokens": totals[1].double()}
 
     def save(step: int) -> None:
@@ -921,16 +923,18 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
             run.save(state, held_out=_spot_check(model, corpus, job, micro))
 
     with m.memory_advice("--batch_size", micro):
-        take_step = _warm_up(update, ddp, optimizer, corpus, micro, job, run, contents)
+        take_step = _get_ready(update, ddp, optimizer, corpus, micro, job, run, contents)
         flops = model.flops_per_token(corpus.length, args.mask_prob)
         with job.catching_signals():
-            for step in range(run.saved_step, last + 1):
+            for step in range(run.saved_step, last + 1):  # the last round only saves and evaluates
                 stop = job.should_stop()
                 if step == last:
                     corpus.verified()
-                if stop or step % args.save_interval == 0 or step == last:
+                if step % args.save_interval == 0 or step == last:
                     save(step)
-                if stop or not _validate(model, corpus, step, micro, job, run):
+                if not stop:
+                    stop = _evaluate_if_due(model, corpus, step, micro, job, run)
+                if stop:
                     save(step)
                     run.stop()
                 if step < last:
@@ -942,7 +946,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
                         _warn_if_stuck(line, step + 1, args)
 
 
-def _warm_up(
+def _get_ready(
     update: _Update, ddp: Any, optimizer: m.Optimizer, corpus: Corpus, micro: int, job: Job, run: Run, contents: Any
 ) -> _Update:
     """Choose the kernels, start the log, and return the fastest form of `update`. No weight changes."""
@@ -965,15 +969,15 @@ def _warm_up(
     return update
 
 
-def _validate(model: Electra, corpus: Corpus, step: int, micro: int, job: Job, run: Run) -> bool:
-    """Log the held-out metrics if they are due, as they are at step 0 of a saved model. False if told to stop."""
+def _evaluate_if_due(model: Electra, corpus: Corpus, step: int, micro: int, job: Job, run: Run) -> bool:
+    """Log the held-out metrics, which a saved model also gets at step 0. Returns whether a stop came meanwhile."""
     args = job.args
     due = step == args.num_train_steps or (step % args.eval_interval == 0 and (step > 0 or m.start_names(args)))
     if not (due and args.do_eval and corpus.valid.rows):
-        return True
+        return False
     if metrics := evaluate(model, corpus, job, micro):
         run.log(step, "valid", metrics)
-    return bool(metrics)
+    return not metrics
 
 
 # ---- The command -----------------------------------------------------------------------------------------------------
@@ -1051,7 +1055,8 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
             return say(f"{run.folder} is finished, at step {run.saved_step}. To train further: --init {run.folder}")
         if state:
             run.require_same_weights(model)
-            if args.recipe == "fast" and len(state["optimizer"]) < len(list(model.parameters())):
+            had_frozen_weights = len(state["optimizer"]) < len(list(model.parameters()))
+            if args.recipe == "fast" and had_frozen_weights:
                 _hold_layout(model)
         train(model.to(job.device), corpus, job, run, _contents(model, corpus, starts, state))
         run.finish()

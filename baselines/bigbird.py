@@ -1,5 +1,6 @@
 """BigBird's network (Zaheer et al., 2020), as transformers' BigBirdForMaskedLM computes it. It needs model.py."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -111,9 +112,8 @@ class _Listed(torch.autograd.Function):
         q, k, v, listed, bias = (x.detach() for x in ctx.saved_tensors)
         d_q, d_k, d_v = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
         for part, gathered in _Listed.parts(q, k, v, listed, bias):
-            leaves = [x.requires_grad_() for x in gathered[:3]]
-            with torch.enable_grad():
-                d_queries, *others = torch.autograd.grad(_attend(*gathered)[:, 0], leaves, d_out[part])
+            backward = torch.func.vjp(functools.partial(_attend, bias=gathered[3]), *gathered[:3])[1]
+            d_queries, *others = backward(d_out[part][:, None])
             d_q[part] = d_queries[:, 0]
             for total, more in zip((d_k, d_v), others, strict=True):
                 total.index_add_(0, listed[part].flatten(), more.reshape(-1, *k.shape[1:]).to(total.dtype))

@@ -160,17 +160,20 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--against", metavar="CHECKOUT", help="also time the pre-training step of this other copy")
+    parser.add_argument("--rehearse", action="store_true", help="only try the jobs: tiny, 2 rows, and no compiling")
     args = parser.parse_args()
     if unknown := set(args.jobs) - JOBS.keys():
         parser.error(f"there is no job {min(unknown)}; choose from {', '.join(JOBS)}")
     print(f"torch {torch.__version__},", torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} threads")
     for name in args.jobs:
-        print(f"\n## {name}: {JOBS[name]['ours'][1:]}", flush=True)
-        function, *arguments = JOBS[name]["ours"]
-        other = args.against and function == "our_pretraining"
-        compare(
-            JOBS[name] | ({"that copy": ("another_checkout", args.against, *arguments)} if other else {}), args.turns
-        )
+        job = dict(JOBS[name])
+        if args.rehearse:
+            job = {who: (work[0], "tiny", 2, *work[3:]) for who, work in job.items() if "compiled" not in work}
+        function, *arguments = job["ours"]
+        if args.against and function == "our_pretraining":
+            job["that copy"] = ("another_checkout", args.against, *arguments)
+        print(f"\n## {name}: {tuple(arguments)}", flush=True)
+        compare(job, args.turns)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Writes the demo's corpus and questions, from the English that ships inside Python: its reference and docstrings.
+"""Writes the demo's corpus and questions. The corpus is the English that ships inside Python, and some made-up stories.
 
-The questions are synthetic: each asks for the word after a phrase. Training and dev ones come from different passages.
+Each story tells two facts about each of two characters, and a question asks for one of the four. Guessing by the kind
+of question alone gets half of them right. No story is in more than one of the corpus, the training and the dev set.
 """
 
 import ast
@@ -33,25 +34,37 @@ def _paragraphs(text: str) -> list[str]:
     ]
 
 
-def _ask(paragraph: str, rng: random.Random) -> dict[str, Any]:
-    words = paragraph.split()[:24]
-    place = rng.randrange(3, len(words))
-    answer = {"text": words[place], "answer_start": len(" ".join(words[:place])) + 1}
-    question = {"question": f"What follows {' '.join(words[place - 3 : place])}?", "answers": [answer]}
-    return {"context": " ".join(words), "qas": [question]}
+_CHARACTERS = ("fox", "owl", "badger", "otter", "hare", "crow", "mouse", "heron", "toad", "wolf", "deer", "goose")
+_FACTS = {  # a question, the sentence that answers it, and the answers that it may have
+    "Where does the {} live?": ("The {} lives in the {}.", "forest, old mill, meadow, red barn, valley, stone tower"),
+    "What does the {} eat?": ("The {} eats {}.", "apples, wild berries, bread, green beans, nuts, ripe plums"),
+    "When does the {} wake up?": ("The {} wakes up at {}.", "dawn, noon, dusk, midnight, first light, tea time"),
+    "What did the {} find?": ("The {} found a {}.", "silver key, map, blue feather, coin, wooden box, ring"),
+}
+
+
+def _story(rng: random.Random) -> dict[str, Any]:
+    characters, facts = rng.sample(_CHARACTERS, 2), []
+    for question in rng.sample(sorted(_FACTS), 2):
+        sentence, answers = _FACTS[question]
+        for character, answer in zip(characters, rng.sample(answers.split(", "), 2), strict=True):
+            facts.append((sentence.format(character, answer), question.format(character), answer))
+    _, question, answer = rng.choice(facts)
+    context = " ".join(sentence for sentence, _, _ in rng.sample(facts, len(facts)))
+    start = context.index(f" {answer}.") + 1
+    return {"context": context, "question": question, "answers": [{"text": answer, "answer_start": start}]}
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    documents = list(filter(None, map(_paragraphs, _texts())))
-    (folder / "corpus.txt").write_text("\n\n".join("\n".join(lines) for lines in documents), encoding="utf-8")
     rng = random.Random(0)
-    passages = [_ask(paragraph, rng) for paragraph in sorted({line for lines in documents for line in lines})]
-    rng.shuffle(passages)
-    for i, passage in enumerate(passages):
-        passage["qas"][0]["id"] = str(i)
-    for name, part in (("train", passages[200:]), ("dev", passages[:200])):
-        (folder / f"{name}.json").write_text(json.dumps({"data": [{"title": "Python", "paragraphs": part}]}))
+    stories = list({story["context"]: story for story in (_story(rng) for _ in range(7000))}.values())
+    documents = list(filter(None, map(_paragraphs, _texts())))
+    documents += [[story["context"] for story in stories[first : first + 10]] for first in range(0, 800, 10)]
+    (folder / "corpus.txt").write_text("\n\n".join("\n".join(lines) for lines in documents), encoding="utf-8")
+    records = [story | {"id": str(i)} for i, story in enumerate(stories[800:])]
+    (folder / "train.json").write_text(json.dumps(records[200:]))
+    (folder / "dev.json").write_text(json.dumps(records[:200]))
 
 
 if __name__ == "__main__":

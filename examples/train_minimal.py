@@ -88,8 +88,9 @@ def main() -> None:
         # Seed and step decide the rows, the noise and the dropout, so a checkpoint needs no state of a loader.
         start = (step * world + rank) * args.batch_size
         ids = shards.read(shards.shuffled(range(start, start + args.batch_size), args.seed))
-        stream = np.random.PCG64(args.seed).advance(start * 3 * shards.length)
-        noise = (stream.random_raw((len(ids), 3, shards.length)) >> 40).astype(np.float32) / 2**24
+        stream = np.random.PCG64(args.seed).advance(start * 3 * shards.length)  # skips the earlier rows' numbers
+        bits = stream.random_raw((len(ids), 3, shards.length)) >> 40  # keeps 24 of 64, which float32 holds exactly
+        noise = bits.astype(np.float32) / 2**24  # uniform in [0, 1)
         torch.manual_seed(int(np.random.SeedSequence([args.seed, step, rank]).generate_state(1, np.uint64)[0]))
 
         sums, counts = ddp(torch.from_numpy(ids).to(device), torch.from_numpy(noise).to(device))

@@ -1,5 +1,6 @@
 """baselines/pretrain_bigbird.py, against transformers and through its command line."""
 
+import copy
 import json
 import shutil
 import sys
@@ -153,3 +154,14 @@ def test_mistakes_get_one_error_and_leave_nothing(tmp_path, shards, pretrained):
     assert "--num_random_blocks" in refuse(*training(shards, out, "--num_random_blocks", 0))
     assert "unrecognized" in refuse(*training(shards, out, "--disc_weight", 1))
     assert not out.exists()
+
+
+def test_the_sparse_attention_compiles_as_one_graph():
+    torch.compiler.reset()
+    config = bigbird.Config(1, 16, 2, 32, 16, 400, block_size=3, num_random_blocks=2)
+    eager, (ids, segments, real) = bigbird.BigBird(config).eval(), ragged(40)
+    compiled = copy.deepcopy(eager)
+    compiled.compile(backend="aot_eager", fullgraph=True)
+    for network in (eager, compiled):
+        network(ids, segments, real).square().mean().backward()
+    torch.testing.assert_close(*([p.grad for p in network.encoder.parameters()] for network in (eager, compiled)))

@@ -11,6 +11,8 @@ import transformers
 from harness import ROOT, assert_same_weights, last_state, records, refuse, run, start, torchrun
 from test_modifying import Copy
 
+import model
+
 INTERPRETER = {"TRITON_INTERPRET": "1"}
 WAYS = {"dropout": ([], {}), "no dropout": (samples.NO_DROPOUT, {}), "Triton": (samples.NO_DROPOUT, INTERPRETER)}
 EDITS = {  # their headings in docs/modifying.md, and the faster forms that must step aside under Triton
@@ -100,7 +102,7 @@ def test_what_the_trainer_computes_is_checked_and_no_weight_is_dropped_in_silenc
     if cause:
         assert cause in refuse(*extraction)
     else:
-        assert "left out, as no part of that: spare" in run(*extraction)
+        assert "which are not exported: spare" in run(*extraction)
         assert transformers.AutoConfig.from_pretrained(tmp_path / "backbone").model_type == "electra"
 
 
@@ -138,3 +140,20 @@ def test_the_minimal_example_has_the_trainers_losses_and_resumes(tmp_path, shard
     output = first + torchrun("examples/train_minimal", *flags).succeed()
     losses = [float(loss) for loss in re.findall(r"step \d loss (\S+)", output)]
     assert losses == pytest.approx([line["loss"] for line in records(tmp_path / "run")], rel=1e-5)
+
+
+def test_an_edit_that_acts_only_on_trained_weights_is_no_plain_export(tmp_path, pretrained):
+    for name in ("model.py", "extract_backbone.py"):
+        (tmp_path / name).write_text((ROOT / name).read_text().replace("(self.qkv(x),", "(self.qkv(x).clamp(-99, 99),"))
+    state = last_state(pretrained)
+    torch.save(state, tmp_path / "small.pt")
+    for name in [name for name in state["model"] if name.endswith("qkv.bias")]:
+        state["model"][name].chunk(3)[2].add_(200)  # the values
+    torch.save(state, tmp_path / "large.pt")
+    for size, kind in (("small", "electra"), ("large", "nanoelectra-changed")):
+        run(tmp_path / "extract_backbone", tmp_path / f"{size}.pt", "--output", tmp_path / size)
+        assert model.read_json(tmp_path / size / "config.json")["model_type"] == kind
+    again = run(tmp_path / "extract_backbone", tmp_path / "large.pt", "--output", tmp_path / "large")
+    assert "holds this model" in again
+    with pytest.raises(model.UserError, match="trained with a changed"):
+        model.load_model(str(tmp_path / "large"))

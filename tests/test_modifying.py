@@ -158,6 +158,6 @@ def test_the_probe_sees_small_edits_and_no_rewording(tmp_path, old, new, kind):
     (tmp_path / "model.py").write_text(source.replace(old, new))
     (tmp_path / "look.py").write_text(
         "import json, torch, model; torch.set_float32_matmul_precision('medium')\n"
-        "print(json.dumps(list(model.probe(model.PRESETS['small'].config, ['lm_bias', 'rtd_out.bias']))))"
+        "print(json.dumps(list(model.probe(model.PRESETS['small'].config, {'lm_bias': 0, 'rtd_out.bias': 0}))))"
     )
     assert json.loads(Launch(tmp_path / "look.py", [], [{}]).succeed())[:1] == ([kind] if kind else [])
