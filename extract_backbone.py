@@ -57,9 +57,8 @@ def main(argv: list[str] | None = None) -> None:
     say(f"wrote {output} from {saved.source}: {parameters:,} parameters{', and its generator' if generator else ''}")
     written = [part for part in state.get("configs", ()) if args.part in (None, part)]
     if {*written} <= {*m.PARTS} and (rest := [name for name in state["model"] if name.split(".")[0] not in written]):
-        say(
-            f"the checkpoint also has these, which are not exported: {', '.join(dict.fromkeys(name.split('.')[0] for name in rest))}"
-        )
+        modules = dict.fromkeys(name.split(".")[0] for name in rest)
+        say(f"the checkpoint also has these, which are not exported: {', '.join(modules)}")
 
 
 if __name__ == "__main__":
