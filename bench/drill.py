@@ -74,7 +74,8 @@ def _hit(scratch: Path, steps: int, rng: random.Random) -> tuple[str, str, str]:
 
 
 def _log(run: Path) -> list[dict[str, object]]:
-    return [json.loads(line) | {"tokens_per_s": 0} for line in (run / "metrics.jsonl").read_text().splitlines()]
+    clock = dict.fromkeys(["tokens_per_s", "tflops", "elapsed"], 0)
+    return [json.loads(line) | clock for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def main() -> None:
