@@ -1,7 +1,7 @@
-"""Writes the demo's corpus and questions. The corpus is the English that ships inside Python, and some made-up stories.
+"""Writes the demo's questions and its corpus, which is the English of Python's own reference and docstrings.
 
-Each story tells two facts about each of two characters, and a question asks for one of the four. Guessing by the kind
-of question alone gets half of them right. No story is in more than one of the corpus, the training and the dev set.
+The questions are about made-up stories. Each tells four facts of two kinds, and a question asks for one, so guessing by
+its kind alone gets half of them right. No story is in both the training and the dev set.
 """
 
 import ast
@@ -44,10 +44,11 @@ _FACTS = {  # a question, the sentence that answers it, and the answers that it 
 
 
 def _story(rng: random.Random) -> dict[str, Any]:
-    characters, facts = rng.sample(_CHARACTERS, 2), []
+    characters, facts = rng.sample(_CHARACTERS, 4), []
     for question in rng.sample(sorted(_FACTS), 2):
         sentence, answers = _FACTS[question]
-        for character, answer in zip(characters, rng.sample(answers.split(", "), 2), strict=True):
+        for answer in rng.sample(answers.split(", "), 2):
+            character = characters.pop()
             facts.append((sentence.format(character, answer), question.format(character), answer))
     _, question, answer = rng.choice(facts)
     context = " ".join(sentence for sentence, _, _ in rng.sample(facts, len(facts)))
@@ -58,11 +59,10 @@ def _story(rng: random.Random) -> dict[str, Any]:
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
-    stories = list({story["context"]: story for story in (_story(rng) for _ in range(7000))}.values())
+    stories = list({story["context"]: story for story in (_story(rng) for _ in range(6200))}.values())
     documents = list(filter(None, map(_paragraphs, _texts())))
-    documents += [[story["context"] for story in stories[first : first + 10]] for first in range(0, 800, 10)]
     (folder / "corpus.txt").write_text("\n\n".join("\n".join(lines) for lines in documents), encoding="utf-8")
-    records = [story | {"id": str(i)} for i, story in enumerate(stories[800:])]
+    records = [story | {"id": str(i)} for i, story in enumerate(stories)]
     (folder / "train.json").write_text(json.dumps(records[200:]))
     (folder / "dev.json").write_text(json.dumps(records[:200]))
 
