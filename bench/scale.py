@@ -159,7 +159,7 @@ def labels(scratch: Path) -> None:
 
 def predict(scratch: Path) -> None:
     backbone = _small_backbone(scratch)
-    (scratch / "tags.txt").write_text("5 B-X\n6 O\n7 O\n8 O\n")
+    (scratch / "tags.txt").write_text("50 B-X\n60 O\n70 O\n80 O\n")
     tasks = {"glue": _write_rows(scratch / "table.csv", 100, 5), "tagging": scratch / "tags.txt"}
     for task, train in tasks.items():
         script, run = f"baselines/finetune_{task}.py", scratch / task
