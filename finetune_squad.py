@@ -59,6 +59,17 @@ class Task:
     summed = False  # whether a batch's loss is the sum over its rows, as in Google's code, or their mean
     bias_correction = False
     whole_batches = True  # whether an epoch is rounded up to whole steps
+    only_fit = False  # whether all the dev rows are training rows
+
+    def not_trained_on(self, dev: list[Any], training: Iterable[Any], where: object) -> np.ndarray:
+        """Which dev rows to score, given each row's texts. If all are training rows, their fit was asked for."""
+        seen = set(map(gist, training))
+        new = np.array([gist(texts) not in seen for texts in dev], bool)
+        self.only_fit = not new.any()
+        if not new.all():
+            fate = "the score shows only the fit" if self.only_fit else "they are left out of the score"
+            say(f"{where}: {(~new).sum():,} of {len(new):,} rows are also training rows, so {fate}")
+        return ~new if self.only_fit else new
 
     def losses(self, network: nn.Module, rows: list[Any]) -> tuple[Tensor, Tensor | None]:
         """The rows' losses, and if not all of them count in the log, which do."""
@@ -182,8 +193,9 @@ def _load_start(args: Any, each: list[Any]) -> SavedModel:
     """The model to start from or to use. All seeds get the same weights, even from a run that goes on meanwhile."""
     names, began = m.start_names(args), m.notes_of(each[0].output_dir).get("start", {}) if args.output_dir else {}
     if not args.do_train and args.output_dir and (args.output_dir / "model/config.json").exists():
-        own = m.notes_of(args.output_dir).get("settings", {}).get("backbone_path")
-        if not names or (args.backbone_path and own and Path(own).resolve() == Path(args.backbone_path).resolve()):
+        then = m.notes_of(args.output_dir).get("settings", {})
+        own = then.get("backbone_path") or then.get("param_checkpoint")
+        if not names or (own and Path(own).resolve() == Path(names[0]).resolve()):
             return m.load_model(str(args.output_dir / "model"))
     if not names and args.model_name and args.model_name.startswith("google_electra_"):
         names = [f"google/electra-{args.model_name.removeprefix('google_electra_')}-discriminator"]
@@ -229,7 +241,8 @@ def _one_seed(
         results = task.score(write=bool(folder))
         is_own = folder and Path(saved.source).resolve() == (folder / "model").resolve()
         if is_own and job.gather("scores" not in saved.info)[0]:
-            saved.info |= {"scores": _numbers(results), "scored_on": task.dev} | task.learnt(saved, results)
+            saved.info |= {"scores": _numbers(results), "scored_on": task.dev, "only_fit": task.only_fit}
+            saved.info |= task.learnt(saved, results)
             if job.rank == 0:
                 m.save_model(folder / "model", saved)
         write_result(kept, results, job)
@@ -313,14 +326,9 @@ def encode(texts: Iterable[str], tokenizer: Tokenizer, where: object, args: Any)
         say(f"{where}: the tokenizer strips a mark from {counts['stripped'] / counts['characters']:.1%} of characters")
 
 
-def not_trained_on(dev: list[Any], training: Iterable[Any], where: object) -> np.ndarray:
-    """Which dev rows to score. If all are training rows, their fit is what was asked for."""
-    seen = set(training)
-    new = np.array([key not in seen for key in dev], bool)
-    if not new.all():
-        fate = "they are left out of the score" if new.any() else "the score shows only the fit"
-        say(f"{where}: {(~new).sum():,} of {len(new):,} rows are also training rows, so {fate}")
-    return new if new.any() else ~new
+def gist(texts: Iterable[str]) -> str:
+    """What the copies of a row have in common, however they are spaced or capitalised."""
+    return " ".join(" ".join(texts).casefold().split())
 
 
 # ---- Settings --------------------------------------------------------------------------------------------------------
@@ -393,6 +401,8 @@ def _planned(args: Settings) -> Settings:
         raise UserError("give --output_dir, for the results")
     if args.all_evaluate and not (do_train or m.list_checkpoints(args.output_dir)):
         raise UserError(f"--all_evaluate finds no checkpoints in {args.output_dir}; give a fine-tuning run's folder")
+    if args.all_evaluate and args.only_model:
+        raise UserError("--all_evaluate scores the checkpoints, which --only_model deletes; give one of the two")
     if (args.question is None) != (args.context is None):
         raise UserError("--question and --context go together")
     return replace(args, do_train=do_train, do_eval=do_eval, train_file=train_file, dev_file=dev_file)
@@ -912,11 +922,13 @@ class QuestionAnswering(Task):
         job.args = args = _with_defaults(job.args, saved, training, self.questions)
         self.job, self.tokenizer, self.sep = job, saved.tokenizer, m.special_ids(saved.tokenizer).sep
         self.info, self.chance = dict(saved.info), math.log(args.max_seq_length) + 1
-        self.dev = m.fingerprint([repr(self.questions).encode()]) if self.questions else None
+        decoding = [getattr(args, name) for name in _DECODING_FLAGS]
+        self.dev = m.fingerprint([repr([self.questions, decoding]).encode()]) if self.questions else None
         if self.questions:
             self.windows = _checked_windows(args.dev_file, self.questions, saved.tokenizer, job, training=False)
-            keys = [[(q.text, q.context) for q in part] for part in (self.questions, [] if args.data_dir else training)]
-            self.scored = np.flatnonzero(not_trained_on(keys[0], keys[1], args.dev_file))
+            is_official = not {"train_file", "dev_file"} & {*args.given}
+            keys = [[(q.text, q.context) for q in part] for part in (self.questions, [] if is_official else training)]
+            self.scored = np.flatnonzero(self.not_trained_on(keys[0], keys[1], args.dev_file))
         self.test_windows = make_windows(self.test, saved.tokenizer, args, args.predict_file)[0]
         if args.do_train:
             self.rows = _checked_windows(args.train_file, training, saved.tokenizer, job, training=True)
@@ -1010,6 +1022,7 @@ def _passages(questions: Iterable[Question]) -> set[str]:
     return {m.fingerprint([" ".join(context.split()).encode()]) for context in {q.context for q in questions}}
 
 
+_DECODING_FLAGS = ("version", "null_threshold", "max_answer_length", "start_top_n", "end_top_n", "n_best_size")
 _WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
 
 

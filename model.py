@@ -2385,9 +2385,22 @@ def save_model(folder: Path, saved: SavedModel) -> None:
         write_safetensors(staging / "model.safetensors", weights)
         length = info.get("trained_length") if "labels" in info else None  # a classifier's rows are cut as here
         _write_tokenizer(staging, saved.tokenizer, length or config.max_position_embeddings)
-        write_text(staging / "README.md", _card(settings, info, special_tokens(saved.tokenizer)["mask"]))
+        mask = special_tokens(saved.tokenizer)["mask"]
+        if not (_same_weights(folder, staging) and _card_is_edited(folder, mask)):
+            write_text(staging / "README.md", _card(settings, info, mask))
         settings["nanoelectra"] = info | {"format_version": FORMAT_VERSION, "probe": departures}
         write_json(staging / "config.json", settings)
+
+
+def _same_weights(folder: Path, staging: Path) -> bool:
+    old, new = folder / "model.safetensors", staging / "model.safetensors"
+    return old.exists() and filecmp.cmp(old, new, shallow=False)
+
+
+def _card_is_edited(folder: Path, mask: str) -> bool:
+    card, config = folder / "README.md", _optional_json(str(folder), "config.json")
+    ours = _card(config, config["nanoelectra"], mask) if "nanoelectra" in config else None
+    return card.exists() and card.read_bytes() != str(ours).encode()
 
 
 def _without_local_names(info: dict[str, Any]) -> dict[str, Any]:
@@ -2416,11 +2429,11 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int) -> None:
 @contextlib.contextmanager
 def _replacing_files(folder: Path) -> Iterator[Path]:
     """An old model stays whole until all of the new is written. config.json arrives last, and marks it as whole."""
-    staging, weights = folder / ".partial", "model.safetensors"
+    staging = folder / ".partial"
     staging.mkdir(parents=True, exist_ok=True)
     try:
         yield staging
-        if not ((folder / weights).exists() and filecmp.cmp(folder / weights, staging / weights, shallow=False)):
+        if not _same_weights(folder, staging):
             for name in ("config.json", "added_tokens.json", "special_tokens_map.json"):  # of the model that goes
                 (folder / name).unlink(missing_ok=True)
         for file in sorted(staging.glob("[!.]*"), key=lambda file: file.name == "config.json"):
@@ -2444,7 +2457,10 @@ _USES = {
         "out = AutoModelForQuestionAnswering.from_pretrained(name)(**inputs)\n"
         "print(tokenizer.decode(inputs.input_ids[0, out.start_logits.argmax() : out.end_logits.argmax() + 1]))",
     ),
-    "ForSequenceClassification": ("A classifier of texts.", "print(pipeline('text-classification', name)('A text.'))"),
+    "ForSequenceClassification": (
+        "A classifier of texts.",
+        "print(pipeline('text-classification', name)('A text.', truncation=True))",
+    ),
     "ForTokenClassification": (
         "A tagger. It labels the words of a sentence.",
         "print(pipeline('token-classification', name, aggregation_strategy='first')('Anna Berg left Rome.'))",
@@ -2475,15 +2491,20 @@ def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
     lines += ["", "## Training", ""]
     if run and "tokens" in info:
         start = f", starting from {info['hub_model']}," if info.get("hub_model") else ""
+        start = start or (", starting from a trained model," if info.get("continued") else "")
+        best = (
+            f" These are the weights of step {info['best_step']:,}, which scored best." if "best_step" in info else ""
+        )
         recipe = f" under the {run['recipe']} recipe" if run.get("recipe") else ""
         lines += [
             f"nanoELECTRA's {run['script']}.py trained it{start} for {info['steps']:,} steps{recipe}, with batches of "
             f"{run['global_batch_size']:,} rows and a peak learning rate of {run['lr']:g}. "
-            f"That is {info['tokens']:,} tokens.",
+            f"That is {info['tokens']:,} tokens.{best}",
             "",
         ]
     lines += ["- Corpus: FILL IN the name of the data, and who made it", "- Language: FILL IN", "- Licence: FILL IN"]
-    headings = {"scores": "Scores on held-out data", "linear_scores": "Scores of the head in transformers"}
+    rows = "its own training data" if info.get("only_fit") else "held-out data"
+    headings = {"scores": f"Scores on {rows}", "linear_scores": "Scores of the head in transformers"}
     for key, heading in headings.items():
         scores = {name: x for name, x in info.get(key, {}).items() if isinstance(x, float)}
         lines += ["", f"## {heading}", "", "| Metric | Value |", "|---|---|"] if scores else []
@@ -2882,7 +2903,8 @@ def _read_network(path: Path, part: str | None) -> SavedModel:
     if fault := state.get("export_faults", {}).get(part):
         raise UserError(f"{file} can't be exported or fine-tuned: {_FAULT.format(part=part, fault=fault)}")
     if file != path and state.get("health", {}).get("collapsed"):
-        healthy = path / f"checkpoint-{state['health']['healthy_step']:07d}.pt"
+        step = state["health"]["healthy_step"]
+        healthy = path / f"checkpoint-{step:07d}.pt" if step else "which is the model that it began from"
         raise UserError(
             f"the newest checkpoint of {path} has collapsed or overfitted, by its held-out rows. Give the last healthy "
             f"one, {healthy}, or to take the newest all the same, {file}"
@@ -3049,12 +3071,13 @@ class Run:
             differences.append(f"data = {saved['data']}, and this command has other training data")
         began = self.state.get("start", {})
         if began.get("fingerprint") != self._start.get("fingerprint"):
-            sources = " and ".join(began.get("sources", [])) or "see its command"
+            sources = " and ".join(dict.fromkeys(began.get("sources", []))) or "see its command"
             differences.append(f"other starting weights ({sources})")
         if differences:
             shown = "; and ".join(differences[:1] if saved["script"] != now["script"] else differences)
             command = self.state.get("command") or notes_of(self.folder).get("command")
             remedy = f"repeat its command: {command}" if command else "repeat the command that started it"
+            remedy = "give it the inputs that it began with" if command == shlex.join(sys.argv) else remedy
             raise UserError(f"{self.folder} holds a run with {shown}. Choose another --output_dir, or {remedy}")
         if self.state.get("probes"):
             configs_in(self.state, self.folder)
@@ -3263,6 +3286,10 @@ class Run:
         say(f"{step:8} {split:5}{cells}{remark}".rstrip())
         self._lines += 1
 
+    def judge(self, held_out: dict[str, float]) -> None:
+        """Hold this step against the best so far."""
+        self._health = _health(self._health, self._step, **held_out)
+
     @users_files()
     def save(self, state: dict[str, Any], held_out: dict[str, float] | None = None) -> None:
         """Write a checkpoint of this step, and only then prune. All ranks must call it.
@@ -3274,7 +3301,7 @@ class Run:
             raise UserError(f"the weights are not finite at step {self._step}, so they are not saved; lower --lr")
         if held_out:
             self._check_loss(held_out["loss"])
-            self._health = _health(self._health, self._step, **held_out)
+            self.judge(held_out)
         if self._job.rank == 0:
             self._require_own_folder()
             state |= self._contents | self._checks() | {"model": dict(state["model"]), "info": self._info()}

@@ -474,6 +474,8 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
     configs = {main_part: config}
     if "generator" in starts:
         configs["generator"] = starts["generator"].config
+        if scales := {"generator_units_scale", "generator_layers_scale"} & {*args.given}:
+            raise UserError(f"the generator's shape comes from {starts['generator'].source}; drop --{min(scales)}")
     elif args.objective == "electra":
         configs["generator"] = config.generator(args.generator_units_scale, args.generator_layers_scale)
 
@@ -527,7 +529,9 @@ def _going_on(args: Settings, starts: dict[str, SavedModel]) -> Settings:
     kept["seed"] = (then.get("seed", -1) + 1) % 2**32  # or it would read the same rows under the same masks again
     values = with_preset(kept | given)
     if "lr" not in given:  # where its own schedule stood, but at least a tenth of the peak
-        left = 1 - saved.info["steps"] / then["num_train_steps"] if same_kind else 0
+        left = (
+            m.learning_rate(saved.info["steps"], 1, then["warmup_steps"], then["num_train_steps"]) if same_kind else 0
+        )
         values["lr"] = float(f"{(then if same_kind else values)['lr'] * max(0.1, left):.3g}")
     args = type(args)(**values, given=args.given)
     changes = [f"{name} {x} (was {then[name]})" for name, x in m.recipe_of(args).items() if x != then.get(name, x)]
@@ -966,6 +970,8 @@ def _get_ready(
     chance += args.disc_weight * math.log(2) if model.discriminator else 0
     columns = ["loss", "gen_loss", *judged, "grad_norm"]
     run.begin(model, optimizer, args.num_train_steps, contents, columns, chance, rehearse)
+    if m.start_names(args) and not run.saved_step:  # so that a run which damages its starting model shows as collapsed
+        run.judge(_spot_check(model, corpus, job, micro))
     return update
 
 
@@ -1027,6 +1033,9 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
     state = m.newest_state(args.output_dir)  # a resumed run needs only that
     if not (args.do_train or state or m.start_names(args)):
         raise UserError(f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init")
+    names = m.start_names(args)
+    if names and not args.do_train and state.get("start", {}).get("names", names) != names:
+        raise UserError(f"{args.output_dir} holds a run from another model; to score this one, give another folder")
     starts = {} if state else _load_starts(args)
     args = _going_on(args, starts) if starts else m.as_begun(args, state, "pretrain_electra")
     corpus, job, rows = Corpus(args), Job(args), PRESETS[args.model_name].global_batch_size
@@ -1066,7 +1075,7 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
 def _contents(model: Electra, corpus: Corpus, starts: dict[str, SavedModel], state: dict[str, Any]) -> dict[str, Any]:
     """What the checkpoints say of the model."""
     lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
-    info = {"trained_length": max(lengths), "hub_model": m.hub_origin(starts.values())}
+    info = {"trained_length": max(lengths), "hub_model": m.hub_origin(starts.values()), "continued": bool(starts)}
     info["data"] = {"training rows": corpus.train.rows, "held-out rows": corpus.valid.rows, "row length": corpus.length}
     configs = model.configs
     if model.args.recipe == "fast":  # it trains without dropout, but whoever fine-tunes its export should get the usual

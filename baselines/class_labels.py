@@ -76,9 +76,10 @@ def classes_of(examples: list[Example], path: Path) -> list[Any]:
 
     first = {key_of(example.label): example for example in reversed(examples)}
     words = {key for key in first if not math.isfinite(number_of(key))}
-    if len(words) < len(first) and words <= _MISSING | {"-"} and (missing := sorted(words & _MISSING)):
-        line = first[missing[0]].line
-        raise UserError(f"{path}, line {line}, has {missing[0]!r} among numbers; give it a label, or remove the row")
+    among_numbers = len(words) < len(first) and words <= _MISSING | {"-"}
+    if missing := sorted(words & (_MISSING if among_numbers else {"nan", "#n/a", "<na>"})):
+        line, kind = first[missing[0]].line, "numbers" if among_numbers else "labels"
+        raise UserError(f"{path}, line {line}, has {missing[0]!r} among {kind}; give it a label, or remove the row")
     if "+" not in first:
         first.pop("-", None)
     others = first.keys() - {"-1"}

@@ -143,6 +143,10 @@ def _own_head(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
     if args.label_names and len(args.label_names) != len(info["labels"]):
         raise UserError(f"{saved.source} has {len(info['labels'])} classes; give --label_names a name for each")
     labels = list(args.label_names or info["labels"])
+    own, given = ([class_labels.key_of(label) for label in names] for names in (info["labels"], labels))
+    has_names = "head" in saved.info or not all(map(str.isdigit, own))
+    if has_names and given != own and sorted(given) == sorted(own):
+        raise UserError(f"{saved.source} has these classes in the order {info['labels'][:20]}; drop --label_names")
 
     numbers = not TASKS[args.task].labels if args.task else args.regression or not labels
     if numbers == bool(labels):
@@ -264,7 +268,7 @@ class Classification(finetune_squad.Task):
             examples, targets = class_labels.with_targets(examples, self.labels, path)
         if self.job.args.do_train:  # a file that the vocabulary doesn't cover is refused now, not after training
             labelling.exhaust(make_rows(examples, itertools.repeat(0), self.tokenizer, path, self.job.args))
-        new = finetune_squad.not_trained_on([example.texts for example in examples], seen, path)
+        new = self.not_trained_on([example.texts for example in examples], seen, path)
         return {example.line: target for example, target, counts in zip(examples, targets, new, strict=True) if counts}
 
     def _prepare_training(self, examples: list[Example]) -> None:

@@ -43,6 +43,7 @@ class Settings(labelling.Settings):
     tag_column: str | None = flag(None, "the same, for the tags", free=True)
     sentence_column: str | None = flag(None, "the same, for the sentences' ids", free=True)
     tag_names: tuple[str, ...] | None = flag(None, "for tags that are numbers, from 0 on", free=True, metavar="TAG")
+    outside_tag: str | None = flag(None, "the tag of words in no span, if it isn't O", free=True, metavar="TAG")
     predict_format: Literal["sentences", "columns"] | None = flag(None, "of --predict_file, if unclear", free=True)
     max_seq_length: int = flag(None, "tokens per row (default: the model's, or 256)", m.LENGTH, also="--max_seq_len")
     bioes: bool = flag(False, "as in the paper, learn BIOES tags, and at each word's first piece only")
@@ -156,9 +157,15 @@ def _own_tags(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
 def _new_tags(training: list[Sentence], spelling: str | None, args: Settings) -> dict[str, Any]:
     """Every type gets all the tags of the scheme that is learnt, whichever of them the file happens to have."""
     info: dict[str, Any] = {"spelling": spelling, "scheme": None, "all_pieces": not args.bioes}
-    labels = {tag for sentence in training for tag in sentence.tags}
+    counts = Counter(tag for sentence in training for tag in sentence.tags)
+    labels, (usual, most) = set(counts), counts.most_common(1)[0]
     if len(labels) < 2:
         raise UserError(f"{args.train_file} has only the tag {min(labels)!r}; name the tags' column with --tag_column")
+    if not spelling and "O" not in labels and not args.outside_tag and most > max(50, counts.total() / 2):
+        raise UserError(  # or finding nothing would get a good score
+            f"most words in {args.train_file} have the tag {usual!r}. If that marks words in no span, give it as "
+            "--outside_tag; if it is a tag like the others, pass --outside_tag O"
+        )
     if spelling:
         info["scheme"] = tag_spans.scheme_of([sentence.tags for sentence in training])
         kinds = {tag[1:] for tag in labels - {"O"}}
@@ -178,7 +185,8 @@ def _parsed(sentences: list[Sentence], spelling: str | None, labels: list[str], 
                 continue
             if (own := tag_spans.parse(tag, spelling)) is None:
                 raise UserError(
-                    f"{path}, line {sentence.line + i}, has the tag {tag!r} among tags like {spelling}; mend it"
+                    f"{path}, line {sentence.line + i}, has the tag {tag!r} among tags like {spelling}; mend it, or if "
+                    "it marks words in no span, give it as --outside_tag"
                 )
             if own not in labels:
                 own = own[0] + kinds.get(own[1:].casefold(), own[1:]) if spelling else known.get(own.casefold(), own)
@@ -196,14 +204,16 @@ class Tagging(finetune_squad.Task):
         has_head = saved.info["resumed"] or bool(job.args.param_checkpoint) or not job.args.do_train
         length = saved.info["trained_length"] if has_head and "scheme" in saved.info else 256
         args = m.with_defaults(job.args, {"max_seq_length": min(length, saved.config.max_position_embeddings)})
+        args = m.with_defaults(args, {"outside_tag": saved.info.get("outside_tag") if has_head else None})
         job.args = args = finetune_squad.with_paper_rates(args, saved.config)
         self.job, self.tokenizer, self.special = job, saved.tokenizer, m.special_ids(saved.tokenizer)
         training, dev = self._read(args.train_file), self._read(args.dev_file if args.do_eval else None)
 
         own = _own_tags(saved, args) if has_head else {}
         spelling = own["spelling"] if own else tag_spans.spelling_of(tag for x in training for tag in x.tags)
+        self.outside = args.outside_tag or ("O" if any("O" in x.tags for x in training) else None)
         training = _parsed(training, spelling, own.get("labels", []), args.train_file)
-        self.info = own or _new_tags(training, spelling, args)
+        self.info = (own or _new_tags(training, spelling, args)) | {"outside_tag": self.outside}
         self.labels, self.spelling = self.info["labels"], spelling
         self.by_character = self.info.get("by_character", False)
         self.sentences = _parsed(dev, spelling, self.labels, args.dev_file)
@@ -240,7 +250,7 @@ class Tagging(finetune_squad.Task):
 
     def _prepare_scoring(self, training: list[Sentence]) -> None:
         keys = [[tuple(sentence.words) for sentence in part] for part in (self.sentences, training)]
-        self.scored = np.flatnonzero(finetune_squad.not_trained_on(keys[0], keys[1], self.dev_file))
+        self.scored = np.flatnonzero(self.not_trained_on(keys[0], keys[1], self.dev_file))
         # A file that the vocabulary doesn't cover is refused now, not after training.
         labelling.exhaust(pieces_of(self.sentences, self.tokenizer, self.dev_file, self.job.args))
         known = {kind for label in self.labels for *_, kind in self._spans([label])}
@@ -337,12 +347,14 @@ class Tagging(finetune_squad.Task):
             span = {"type": kind, "text": text[start:end], "start": start, "end": end, "probability": probability}
             spans.append(span)
         tags = tag_spans.recode(tags, self.info["scheme"]) if self.info["scheme"] else tags
-        return {"spans": spans, "tags": [tag_spans.spell(tag, self.spelling) for tag in tags]}
+        spelt = [self.outside if tag == "O" and self.outside else tag_spans.spell(tag, self.spelling) for tag in tags]
+        return {"spans": spans, "tags": spelt}
 
     def score(self, write: bool) -> dict[str, Any]:
         records = list(self._records(self.sentences, self.dev_file))
         golds = [self.sentences[i].tags for i in self.scored]
-        guesses = [[tag_spans.parse(tag, self.spelling) or "O" for tag in records[i]["tags"]] for i in self.scored]
+        guesses = [["O" if tag == self.outside else tag for tag in records[i]["tags"]] for i in self.scored]
+        guesses = [[tag_spans.parse(tag, self.spelling) or "O" for tag in tags] for tags in guesses]
         guessed = {(i, *span) for i, tags in enumerate(guesses) for span in self._spans(tags)}
         true = {(i, *span) for i, tags in enumerate(golds) for span in self._spans(tags)}
         scores, gold_tags = task_scores.set_scores(guessed, true), list(itertools.chain(*golds))

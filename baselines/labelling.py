@@ -50,7 +50,7 @@ def planned(args: Any, can_train: bool, can_score: bool) -> Any:
 
 def is_held_out(texts: Iterable[str], share: float) -> bool:
     """A row's text decides, so that its copies fall on one side and every seed is scored on the same rows."""
-    digest = hashlib.blake2b(" ".join(" ".join(texts).split()).encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(finetune_squad.gist(texts).encode(), digest_size=8).digest()
     return int.from_bytes(digest) < share * 2**64
 
 

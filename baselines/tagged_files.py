@@ -20,8 +20,12 @@ from model import UserError
 
 _SAMPLE = 5000  # lines
 _WORD_NAMES = ("tokens", "token", "words", "word", "form", "text", "char")
-_TAG_NAMES = ("ner_tags", "tags", "tag", "labels", "label", "ner_tag", "ner", "entity", "upos", "pos_tags", "pos")
+_POS_NAMES = ("upos", "pos_tags", "pos")
+_TAG_NAMES = ("ner_tags", "tags", "tag", "labels", "label", "ner_tag", "ner", "entity", *_POS_NAMES)
+_TEXT_NAMES = ("text", "sentence")
+_SENTENCE_ID = re.compile(r"sent(ence)?[ _.-]?(#|id|idx|index|no|nr|num|number)?")
 _NAME_THE_COLUMNS = "say which is which with --word_column and --tag_column"
+_NAME_THE_FORMAT = "pass --predict_format sentences, or columns"
 
 
 class Sentence(NamedTuple):
@@ -37,6 +41,7 @@ class _Layout(NamedTuple):
     tag: int
     sentence: int | None = None  # the column whose value changes where a sentence starts
     counter: int | None = None  # the column that counts a sentence's words
+    document: int | None = None  # the column within whose values the sentences' ids count
 
 
 def read_sentences(path: Path, args: Any, tagged: bool = True, known: Collection[str] = ()) -> Iterator[Sentence]:
@@ -50,7 +55,7 @@ def read_sentences(path: Path, args: Any, tagged: bool = True, known: Collection
         texts = [line.rstrip("\n") for _, line in head if line.strip()]
         delimiter = _delimiter(texts, path)
         if not tagged and _is_running_text(head, delimiter, path, args, known):
-            sentences = _running_text(lines, texts, delimiter, path)
+            sentences = _running_text(lines, texts, delimiter, path, args)
         else:
             sentences = _from_columns(head, lines, delimiter, path, args, tagged)
     for sentence in sentences:
@@ -59,6 +64,8 @@ def read_sentences(path: Path, args: Any, tagged: bool = True, known: Collection
 
 def _named(tag: Any, sentence: Sentence, path: Path, args: Any) -> str:
     """A bare number doesn't say where spans start, nor which tag is the outside."""
+    if str(tag) == args.outside_tag and not args.tag_names:
+        return "O"
     if not re.fullmatch(r"-?\d+", str(tag)) or (not args.tag_names and not all(map(_is_number, sentence.tags))):
         return str(tag)
     if not 0 <= int(tag) < len(args.tag_names or ()):
@@ -75,11 +82,15 @@ def _is_number(cell: Any) -> bool:
 
 def _from_record(line: int, record: dict[str, Any], path: Path, args: Any, tagged: bool) -> Sentence:
     where = f"{path}, line {line},"
+    record = {name: x for name, x in record.items() if not isinstance(x, int)}  # such as a count of its tokens
     words = field_of(record, [args.word_column] if args.word_column else _WORD_NAMES, where, "--word_column")
     if not tagged and not isinstance(words, list):
         return Sentence(line, [], [], m.whole_characters(words if isinstance(words, str) else ""))
     tag_names = [args.tag_column] if args.tag_column else _TAG_NAMES
     tags = field_of(record, tag_names, where, "--tag_column") if tagged else []
+    lists = {name.casefold() for name, x in record.items() if isinstance(x, list) and x is not words}
+    if tagged and not args.tag_column and len(lists) > 1 and lists & {*_TAG_NAMES} <= {*_POS_NAMES}:
+        raise UserError(f"{where} could have its tags in {' or '.join(sorted(lists))}; name them with --tag_column")
     if not (isinstance(words, list) and isinstance(tags, list)) or (tagged and len(words) != len(tags)):
         raise UserError(f"{where} needs a list of words and as long a list of tags; mend it, or {_NAME_THE_COLUMNS}")
     if not all(isinstance(tag, str | int) for tag in tags):
@@ -100,7 +111,7 @@ def _delimiter(texts: list[str], path: Path) -> str:
     if share("\t") > 0.5:
         return "\t"
     mark = max(",;", key=share)
-    has_header = texts and {*_cells(texts[0].casefold(), mark)} & {*_WORD_NAMES}
+    has_header = texts and {*_cells(texts[0].casefold(), mark)} & {*_WORD_NAMES, *_TEXT_NAMES}
     return mark if share(mark) > 0.9 and (has_header or ".csv" in path.name.lower() or share(" ") < 0.5) else " "
 
 
@@ -150,7 +161,7 @@ def _from_columns(
     rows = [cells for i, cells in sample if i > header_line]
     layout = _layout(rows, header, width, is_conllu, path, args, tagged)
 
-    sentence, group, count = Sentence(0, [], []), "", 0
+    sentence, group, count = Sentence(0, [], []), [""], 0
     for i, cells in _rows(lines, delimiter, width, tags):
         if i <= header_line or (is_conllu and cells and not cells[0].isdigit()):  # a range, or an empty node
             continue
@@ -163,7 +174,8 @@ def _from_columns(
             raise UserError(f"{path}, line {i}, has {fault}; write one word a line{', with its tag' * tagged}")
         ends = not cells
         if cells and layout.sentence is not None and cells[layout.sentence]:  # it may stand on the first row alone
-            ends, group = cells[layout.sentence] != group, cells[layout.sentence]
+            own = [cells[column] for column in (layout.document, layout.sentence) if column is not None]
+            ends, group = own != group, own
         if cells and layout.counter is not None and _is_number(cells[layout.counter]):
             ends, count = ends or int(cells[layout.counter]) <= count, int(cells[layout.counter])
         if ends and sentence.words:
@@ -220,7 +232,7 @@ def _layout(
         return None
 
     word, tag = named("word_column", _WORD_NAMES), named("tag_column", _TAG_NAMES)
-    sentence = named("sentence_column", [name for name in header if name.startswith("sent")])
+    sentence = named("sentence_column", [name for name in header if _SENTENCE_ID.fullmatch(name)])
     if is_conllu:
         return _Layout(10, 1 if word is None else word, 3 if tag is None else tag, counter=0)
 
@@ -236,11 +248,14 @@ def _layout(
         numbers += 1
     index_restarts = index is not None and len({*columns[index]}) < len(filled)
     has_blank_lines = not all(rows)
-    if len(filled) > 500 and sentence is None and not (index_restarts or has_blank_lines):
+    has_ids = any(name.endswith("_id") for name in header)
+    if (len(filled) > 500 or has_ids) and sentence is None and not (index_restarts or has_blank_lines):
         raise UserError(f"{path} doesn't show where sentences end; put blank lines there, or give --sentence_column")
 
+    spelt = [j for j in range(numbers, width) if filled and _are_span_tags(columns[j])]
+    if tagged and tag is not None and not args.tag_column and spelt and tag not in spelt:
+        raise UserError(f"{path} could have its tags in {header[tag]} or {header[spelt[0]]}; {_NAME_THE_COLUMNS}")
     if word is None and tag is None and filled and width > 1:
-        spelt = [j for j in range(numbers, width) if _are_span_tags(columns[j])]
         if spelt == [numbers] and numbers < width - 1:  # as in MIT's corpora
             return _Layout(width, numbers + 1, numbers, sentence, index)
         kinds = [len({*columns[j]}) for j in (numbers, width - 1)]
@@ -253,7 +268,15 @@ def _layout(
         word = next(j for j in itertools.count(numbers) if j not in (tag, sentence))
     if word >= width or 2 * columns[word].count("") > len(filled):
         raise UserError(f"{path} has no words on most lines of column {word + 1}; {_NAME_THE_COLUMNS}")
-    return _Layout(width, word, width - 1 if tag is None else tag, sentence, index)
+    if _are_sentences(columns[word]):
+        remedy = "write one word a line, or JSON Lines with lists" if tagged else "pass --predict_format sentences"
+        raise UserError(f"{path} has several words in most cells of column {word + 1}; {remedy}")
+    document = next((j for j, name in enumerate(header) if re.fullmatch(r"doc(ument)?[ _]?id", name)), None)
+    return _Layout(width, word, width - 1 if tag is None else tag, sentence, index, document)
+
+
+def _are_sentences(cells: list[str]) -> bool:
+    return 2 * sum(" " in cell or len(m.UNSPACED.findall(cell)) > 8 for cell in cells) > len(cells)
 
 
 def _are_span_tags(cells: list[str]) -> bool:
@@ -272,11 +295,18 @@ def _is_running_text(
     rows = [_cells(line, delimiter) for _, line in head if not line.startswith("#")]
     filled = [cells for cells in rows if cells]
     names = {cell.casefold() for cell in filled[0]} if filled else set()
-    if "text" in names and (delimiter != " " or len(names) == 1) and not names & {*_TAG_NAMES}:
-        return True
-    widths = {len(cells) for cells in filled}
-    if widths == {1}:  # a word a line, unless the script has no spaces
-        return any(len(m.UNSPACED.findall(cells[0])) > 8 for cells in filled)
+    if delimiter != " " and not names & {*_WORD_NAMES} - {"text"}:
+        body = filled[1:] or filled
+        if any(_are_sentences([cells[j] if j < len(cells) else "" for cells in body]) for j in range(len(names))):
+            return True
+        if names & {*_TEXT_NAMES} and not names & {*_TAG_NAMES}:
+            return True
+    widths, single = {len(cells) for cells in filled}, sum(len(cells) == 1 for cells in filled)
+    if 4 * single > 3 * len(filled):  # a word a line, unless the script has no spaces
+        is_text = any(len(m.UNSPACED.findall(cells[0])) > 8 for cells in filled)
+        if not is_text and len(widths) > 1:
+            raise UserError(f"most lines of {path} are single words, but some are not; {_NAME_THE_FORMAT}")
+        return is_text or (names == {"text"} and ".csv" in path.name.lower())
     if delimiter != " " or not filled:
         return not filled or not (delimiter == "\t" or names & {*_WORD_NAMES} or filled[-1][-1] in (*known, "O"))
     if len(widths) > 1:
@@ -286,17 +316,23 @@ def _is_running_text(
             return False
     if len(filled) > 20 or len(filled) < len(list(itertools.dropwhile(lambda cells: not cells, rows[::-1]))):
         raise UserError(
-            f"every line of {path} has {widths.pop()} parts, which could be a sentence or a word's columns; pass "
-            "--predict_format sentences, or columns"
+            f"the {widths.pop()} parts of each line of {path} could be words or columns; {_NAME_THE_FORMAT}"
         )
     return True
 
 
-def _running_text(lines: Lines, texts: list[str], delimiter: str, path: Path) -> Iterator[Sentence]:
-    """A sentence a line, or in a table's column `text`."""
+def _running_text(lines: Lines, texts: list[str], delimiter: str, path: Path, args: Any) -> Iterator[Sentence]:
+    """A sentence a line, or in a table's column."""
     names = [cell.casefold() for cell in _cells(texts[0], delimiter)] if texts else []
-    if "text" in names and (delimiter != " " or len(names) == 1):
-        rows = ((i, cell) for i, [cell] in prepare_data.read_table(lines, str(path), ["text"], "--predict_format"))
+    wanted = [name for name in (str(args.word_column).casefold(), *_TEXT_NAMES) if name in names]
+    is_table = delimiter != " " and len(names) > 1
+    if wanted and (is_table or len(names) == 1):
+        rows = ((i, cell) for i, [cell] in prepare_data.read_table(lines, str(path), wanted[:1], "--word_column"))
+    elif is_table and not args.predict_format:
+        raise UserError(
+            f"{path} is a table with no column called text. Give it a header and name the column with --word_column, "
+            "or to tag its whole lines, pass --predict_format sentences"
+        )
     else:
         rows = ((i, line.rstrip("\n")) for i, line in lines)
     return (Sentence(i, [], [], text) for i, text in rows)

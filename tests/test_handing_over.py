@@ -155,3 +155,32 @@ def test_bert_tiny_comes_by_name_into_an_empty_cache(tmp_path, squad):
         pytest.skip("downloads 18 MB; set ELECTRA_TEST_HUB=1")
     command = samples.finetuning("google/bert_uncased_L-2_H-128_A-2", squad, tmp_path / "qa", steps=1)
     assert '"total": 24' in run(*command, env={"HF_HUB_CACHE": str(tmp_path / "cache")})
+
+
+def test_a_completed_card_outlives_a_later_scoring(tmp_path, pretrained, squad):
+    run(*samples.finetuning(pretrained, squad, tmp_path, steps=1), "--do_train")
+    (tmp_path / "model/README.md").write_text("Mine.")
+    run("finetune_squad", "--param_checkpoint", tmp_path / "model", "--dev_file", squad, "--output_dir", tmp_path)
+    assert (tmp_path / "model/README.md").read_text() == "Mine."
+
+
+def test_a_repeated_command_scores_under_its_own_flags_and_the_card_owns_up_to_a_fit(tmp_path, pretrained, squad):
+    command = samples.finetuning(pretrained, squad, tmp_path, steps=1)
+    run(*command)
+    assert "Scores on its own training data" in (tmp_path / "model/README.md").read_text()
+    run(*command, "--null_threshold", -1e6)
+    assert set(model.read_json(tmp_path / "predictions.json").values()) == {""}
+    assert "--only_model deletes" in refuse(*command, "--only_model", "--all_evaluate")
+
+
+def test_flags_that_going_on_would_ignore_are_refused(tmp_path, shards, fast, pretrained):
+    assert "drop --generator_units_scale" in refuse(
+        *going_on(shards, tmp_path, "--init", fast), "--generator_units_scale", 1
+    )
+    assert "from another model" in refuse(*going_on(shards, pretrained, "--init", fast), "--do_eval")
+
+
+def test_a_run_that_damages_its_starting_model_is_not_extracted_unasked(tmp_path, shards, fast):
+    forget = "import model; model.Optimizer.zero_grad = lambda o: [p.data.zero_() for p in o.parameters.values()]"
+    run(*going_on(shards, tmp_path / "run", "--init", fast, steps=1), prelude=forget)
+    assert "the model that it began from" in refuse("extract_backbone", tmp_path / "run", "--output", tmp_path / "out")

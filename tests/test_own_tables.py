@@ -246,6 +246,7 @@ def classes_of(labels):
         ([["joy"], ["fear"]], "line 2, has a list of labels"),
         (["['joy']", "['fear']"], "a list of labels"),
         ([0, 1, float("nan")], "line 4, has no label"),
+        (["ok", "bad", "#N/A"], "line 4, has '#n/a' among labels"),
         (["0", "1", "NA"], "line 4, has 'na' among numbers"),
         ([f"{i / 5}" for i in range(26)], "--regression"),
         (["4,5", "3,2"], "--regression"),
@@ -328,3 +329,15 @@ def test_a_column_without_texts_is_refused(tmp_path, pretrained):
     table = write(tmp_path / "a.csv", [("", "ok"), ("", "bad"), ("the cat", "ok")])
     flags = ["--backbone_path", pretrained, "--train_file", table, "--output_dir", tmp_path / "out"]
     assert "have no text in 'text'" in refuse(SCRIPT, *flags)
+
+
+def test_label_names_cannot_swap_a_models_classes(tmp_path, foreign):
+    table = write(tmp_path / "new.csv", [("the cat", "ok")])
+    command = [*foreign(["bad", "ok"], [1, 0]), "--predict_file", table]
+    assert "drop --label_names" in refuse(*command, "--label_names", "ok", "bad")
+
+
+def test_a_training_row_in_capitals_is_not_scored(tmp_path, pretrained):
+    rows = [("the cat", "no"), ("the dog", "yes")]
+    results, _ = train(tmp_path, pretrained, rows, dev=[("THE  Cat", "no"), ("a dog", "yes")])
+    assert results["per_class"]["yes"]["count"] == sum(x["count"] for x in results["per_class"].values()) == 1

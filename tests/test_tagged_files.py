@@ -26,6 +26,8 @@ FORMS = {
     "title.csv": "Names;\n;\nWORD;TAG\nAnna;B-PER\nleft;O\n;\nRome;B-LOC\n;\n",
     "titled.tsv": "Names in our mail\n\nAnna\tB-PER\nleft\tO\n\nRome\tB-LOC",
     "empty rows.csv": "sentence_id,word,tag\n0,Anna,B-PER\n,,\n0,left,O\n \n1,Rome,B-LOC\n,,\n",
+    "documents.csv": "doc_id,sent_id,word,tag\na,0,Anna,B-PER\na,0,left,O\nb,0,Rome,B-LOC",
+    "moods.csv": "word,tag,sentiment\nAnna,B-PER,good\nleft,O,bad\n,,\nRome,B-LOC,bad",
     "mit.bio": "B-PER\tAnna\nO\tleft\n\nB-LOC\tRome",
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS, indent=1),
@@ -74,8 +76,11 @@ def test_one_sentence(tmp_path, text, words, tags):
         ("Anna x B-PER 0.9\nleft x O 0.8", "tag_column", "3", ["B-PER", "O"]),
         ("".join(f"N {word}\n" for word in "abcde"), "tag_column", "1", ["N"] * 5),
         ("doc,word,tag\n" + "a,Anna,B-PER\n" + "b,x,O\n" * 600, "sentence_column", "doc", ["B-PER"]),
+        ("tweet_id,word,tag\nt1,Anna,B-PER\nt2,left,O", "sentence_column", "tweet_id", ["B-PER"]),
+        ("word,pos,iob\nAnna,NNP,B-PER\nleft,VBD,O", "tag_column", "iob", ["B-PER", "O"]),
+        ('{"tokens": ["Anna"], "pos_tags": ["N"], "ner_labels": ["B-PER"]}', "tag_column", "ner_labels", ["B-PER"]),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_file_that_could_mean_two_things_names_the_flag_that_settles_it(tmp_path, text, flag, value, tags):
     path = written(tmp_path, "a.txt", text)
@@ -90,7 +95,11 @@ def test_a_file_that_could_mean_two_things_names_the_flag_that_settles_it(tmp_pa
         ("Anna left Rome.\n\nIt rained\n", ["Anna left Rome.", "", "It rained"]),
         ("Anna left, and Bob came", ["Anna left, and Bob came"]),
         ('id,text\n1,"Anna, left"', ["Anna, left"]),
-        ('{"text": "Anna left"}', ["Anna left"]),
+        ('{"text": "Anna left", "tokens": 2}', ["Anna left"]),
+        ("id,text,label\n1,Anna left,ok\n2,It rained,bad", ["Anna left", "It rained"]),
+        ("id\tsentence\n1\tAnna left\n2\tIt rained", ["Anna left", "It rained"]),
+        ("text\nAnna left\nIt rained", ["Anna left", "It rained"]),
+        ("Text\nme\n\nRome", [["Text", "me"], ["Rome"]]),
         ("Anna\nleft\n\nRome", WORDS),
         ("Anna B-PER\nleft O\n\nRome B-LOC", WORDS),
         ("Anna\tNNP\nleft\tVBD\n\nRome\tNNP", WORDS),
@@ -202,3 +211,29 @@ def test_a_released_tagger_learns_a_tag_that_its_scheme_has_and_keeps_its_head(t
 def test_a_table_whose_words_cannot_be_found_is_refused(tmp_path, text):
     with pytest.raises(model.UserError, match="--word_column"):
         read(written(tmp_path, "a.csv", text))
+
+
+@pytest.mark.parametrize(
+    "text, tagged, remedy",
+    [
+        ("tokens,ner_tags\n\"['Anna', 'left']\",\"['B-PER', 'O']\"", True, "one word a line"),
+        ("text,labels\nAnna left,B-PER O", True, "one word a line"),
+        ("1\tAnna left\n2\tIt rained", False, "--word_column"),
+        ("I\nlove\nNew York\n\nIt\nrained", False, "--predict_format"),
+    ],
+    ids=range(4),
+)
+def test_sentences_are_never_taken_for_words(tmp_path, text, tagged, remedy):
+    with pytest.raises(model.UserError, match=remedy):
+        read(written(tmp_path, "a.txt", text), tagged)
+
+
+def test_another_outside_tag_earns_no_score_and_comes_back_as_it_was(tmp_path, pretrained):
+    path = written(tmp_path, "a.txt", "the OTHER\nold OTHER\ncat PER\n\n" * 30)
+    command = [SCRIPT, "--backbone_path", pretrained, "--train_file", path, "--dev_file", path]
+    command += ["--output_dir", tmp_path / "out", "--class_weights", "PER=0", "--epochs", 20, "--lr", 1e-2]
+    assert "--outside_tag" in refuse(*command)
+    run(*command, "--outside_tag", "OTHER")
+    run(SCRIPT, "--param_checkpoint", tmp_path / "out/model", "--dev_file", path, "--output_dir", tmp_path / "again")
+    for folder in (tmp_path / "out", tmp_path / "again"):
+        assert load(folder / "results.json")["f1"] == 0 and load(folder / "predictions.json")[0] == ["OTHER"] * 3
