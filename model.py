@@ -30,7 +30,6 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import filecmp
 import functools
 import gc
 import glob
@@ -2393,8 +2392,10 @@ def save_model(folder: Path, saved: SavedModel) -> None:
 
 
 def _same_weights(folder: Path, staging: Path) -> bool:
-    old, new = folder / "model.safetensors", staging / "model.safetensors"
-    return old.exists() and filecmp.cmp(old, new, shallow=False)
+    with contextlib.suppress(FileNotFoundError, UserError):
+        old, new = (read_safetensors(path / "model.safetensors") for path in (folder, staging))
+        return old.keys() == new.keys() and all(torch.equal(old[name], new[name]) for name in new)
+    return False
 
 
 def _card_is_edited(folder: Path, mask: str) -> bool:
