@@ -934,7 +934,6 @@ class QuestionAnswering(Task):
             self.rows = _checked_windows(args.train_file, training, saved.tokenizer, job, training=True)
             self.data = _fingerprint(self.rows, training, saved, args)
             self.info = {name: getattr(args, name) for name in ("qa_head", *_WINDOW_DEFAULTS)}
-            self.info["data"] = {"training questions": len({window.question for window in self.rows})}
             self.info |= {"null_threshold": 0.0} if args.version == "2.0" else {}
         self.model = fill(Reader(m.with_dropout(saved.config, args), args.qa_head), saved, job, f"{args.qa_head} head")
 

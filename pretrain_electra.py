@@ -1031,9 +1031,9 @@ def print_evaluation(model: Electra, corpus: Corpus, job: Job, state: dict[str, 
 def pretrain(args: Settings, kind: _Kind = Electra) -> None:
     """Start, resume or evaluate the run that the settings describe."""
     state = m.newest_state(args.output_dir)  # a resumed run needs only that
-    if not (args.do_train or state or m.start_names(args)):
-        raise UserError(f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init")
     names = m.start_names(args)
+    if not (args.do_train or state or names):
+        raise UserError(f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init")
     if names and not args.do_train and state.get("start", {}).get("names", names) != names:
         raise UserError(f"{args.output_dir} holds a run from another model; to score this one, give another folder")
     starts = {} if state else _load_starts(args)
@@ -1047,7 +1047,7 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
     if not args.do_train:
         return print_evaluation(model, corpus, job, state, rows)
     if not state:
-        sized = {"num_train_steps", "global_batch_size", "num_accumulated"} & {*args.given} or m.start_names(args)
+        sized = {"num_train_steps", "global_batch_size", "num_accumulated"} & {*args.given} or names
         if args.model_name in ("base", "large") and corpus.length < 512 and not sized:
             raise UserError(
                 f"{args.model_name} is meant for rows of 512 tokens, and sees too few on rows of {corpus.length}; "
@@ -1076,7 +1076,6 @@ def _contents(model: Electra, corpus: Corpus, starts: dict[str, SavedModel], sta
     """What the checkpoints say of the model."""
     lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
     info = {"trained_length": max(lengths), "hub_model": m.hub_origin(starts.values()), "continued": bool(starts)}
-    info["data"] = {"training rows": corpus.train.rows, "held-out rows": corpus.valid.rows, "row length": corpus.length}
     configs = model.configs
     if model.args.recipe == "fast":  # it trains without dropout, but whoever fine-tunes its export should get the usual
         usual: dict[str, Any] = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}

@@ -284,7 +284,6 @@ class Classification(finetune_squad.Task):
             raise UserError("--class_weights would be ignored, since the labels are numbers; drop it")
         self.rows = list(make_rows(examples, targets, self.tokenizer, path, args))
         self.data = m.fingerprint(repr(row).encode() for row in self.rows)
-        self.info["data"] = {"training rows": len(self.rows)}
         self.weights = labelling.class_weights(self.names, map(int, targets), args)
         if self.labels:
             self.chance = (math.log(len(self.labels)) + 1) * (1 if self.weights is None else float(self.weights.max()))

@@ -291,7 +291,6 @@ class Tagging(finetune_squad.Task):
         names = [tag_spans.in_bio(label) for label in self.labels] if self.spelling else self.labels
         names = {"id2label": dict(enumerate(names)), "label2id": {name: names.index(name) for name in names}}
         self.info["transformers"] = names | {"architectures": ["ElectraForTokenClassification"]}
-        self.info["data"] = {"training sentences": len(training)}
         return saved
 
     def _with_tag(self, saved: m.SavedModel, tag: str, where: str) -> m.SavedModel:
