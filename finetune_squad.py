@@ -95,14 +95,14 @@ class Task:
         return {}
 
 
-def train(task: Task, job: Job, run: Run, tokenizer: Tokenizer) -> None:
+def train(task: Task, job: Job, run: Run, saved: SavedModel) -> None:
     args, model, size = job.args, task.model, run.settings["global_batch_size"]
     config, epoch = model.encoder.config, len(task.rows) / size
     last = args.num_train_steps or math.ceil(args.epochs * (math.ceil(epoch) if task.whole_batches else epoch))
     last, micro = max(last, run.saved_step), job.micro_batch(size, config, args.max_seq_length if job.cuda else 1)
     frozen, scaled = getattr(args, "untunable_depth", 0), job.dtype == torch.float16
     optimizer = m.layerwise_optimizer(model, args, args.layerwise_decay, scaled, frozen, task.bias_correction)
-    contents = m.checkpoint_contents({"model": config}, tokenizer, task.info)
+    contents = m.checkpoint_contents({"model": config}, saved.tokenizer, task.info, saved.untouched())
     say(f"{last:,} steps of {size} out of {len(task.rows):,} rows at rate {args.lr}; {job.describe()}")
     say(f"dropout: {config.hidden_dropout_prob} on hidden states, {config.attention_probs_dropout_prob} on attention")
     if args.compile:
@@ -226,7 +226,7 @@ def _one_seed(
             say(f"{folder} is finished, at step {run.saved_step}")
         else:
             task.info |= {"hub_model": m.hub_origin([saved]), "trained_length": job.args.max_seq_length}
-            train(task, job, run, saved.tokenizer)
+            train(task, job, run, saved)
         saved = m.load_model(str(folder / "model"))
         task.restore(saved)
         task.info = saved.info
@@ -556,15 +556,15 @@ def make_windows(
     questions: list[Question], tokenizer: Tokenizer, args: Settings, where: object = "the question"
 ) -> tuple[list[Window], dict[str, list[str]]]:
     """Every question's windows, and the ids of the questions by what became of their first answer."""
-    special, windows = m.special_ids(tokenizer), []
+    cls, separator, windows = m.special_ids(tokenizer).cls, m.separator(tokenizer), []
     texts = list(dict.fromkeys(text for question in questions for text in (question.context, question.text)))
     encodings = zip(texts, encode(texts, tokenizer, where, args), strict=True)
     tokens = {text: (np.array(encoding.ids, np.int32), _offsets(text, encoding)) for text, encoding in encodings}
     fates: dict[str, list[str]] = {"good": [], "repaired": [], "rejected": []}
     for index, question in enumerate(questions):
         (whole_query, _), (ids, offsets) = tokens[question.text], tokens[question.context]
-        query = whole_query[: min(args.max_query_length, args.max_seq_length // 2)]
-        prefix = np.array([special.cls, *query, special.sep], np.int32)
+        query = whole_query[: min(args.max_query_length, args.max_seq_length // 2 + 1 - len(separator))]
+        prefix = np.array([cls, *query, *separator], np.int32)
         room = args.max_seq_length - len(prefix) - 1
         stride = min(args.doc_stride, room) if args.doc_stride else max(1, min(128, room // 2))
         begins = range(0, max(0, len(ids) - room) + stride, stride)
@@ -719,15 +719,14 @@ class Beams(NamedTuple):
     normaliser: Tensor  # [rows], which turns the linear head's log-probability of a span into its logit
 
 
-class Reader(nn.Module):
+class Reader(m.Network):
     def __init__(self, config: m.Config, qa_head: str) -> None:
-        super().__init__()
-        self.encoder = m.Encoder(config)
+        super().__init__(config)
         self.head = PaperHead(config.hidden_size) if qa_head == "paper" else LinearHead(config.hidden_size)
 
     def _encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The states, the start logits, and the penalty that keeps answers to [CLS] and the passage."""
-        x = self.encoder(batch.ids, batch.segments, batch.real)
+        x = self.transform(self.encoder(batch.ids, batch.segments, batch.real))
         penalty = F.pad(1000.0 * (batch.segments[:, 1:] - 1), (1, 0))
         return x, self.head.start_logits(x) + penalty, penalty
 
@@ -761,7 +760,7 @@ def _linear_stand_in(model: Reader, windows: Sequence[Window], sep: int, job: Jo
     sample = next(m.shuffled_batches(windows, int(min(len(windows), 2048, 2**27 / hidden / tokens)), 0, 0))
     batches = [collate(group, sep, job) for group in job.by_length(sample, job.args.eval_batch_size, 4096)]
     with torch.no_grad(), job.autocast(), m.evaluating(model):
-        states = [model.encoder(*batch[:3]).float() for batch in batches]
+        states = [model.transform(model.encoder(*batch[:3])).float() for batch in batches]
     weight = torch.zeros(2, hidden, device=job.device, requires_grad=True)
     solver = torch.optim.LBFGS([weight], max_iter=40, line_search_fn="strong_wolfe")
 
@@ -1039,13 +1038,12 @@ def _with_defaults(args: Settings, saved: SavedModel, training: list[Question], 
         if np.mean(np.array(lengths) > 30) > 0.03:  # SQuAD has far fewer such answers, and keeps the paper's settings
             queries = saved.tokenizer.encode_batch_fast([q.text for q in training], add_special_tokens=False)
             length = args.max_seq_length or defaults["max_seq_length"]
-            room = length - 3 - min(max(map(len, queries)), args.max_query_length or 64, length // 2)
+            room = length - 2 - len(m.separator(saved.tokenizer))
+            room -= min(max(map(len, queries)), args.max_query_length or 64, length // 2)
             defaults["max_answer_length"] = max(lengths)
             defaults["doc_stride"] = max(1, room // 8, min(128, room // 2, room + 1 - max(lengths)))
     args = with_paper_rates(m.with_defaults(args, defaults), saved.config)
-    if saved.config.type_vocab_size < 2:
-        raise UserError(f"{saved.source} has one token type, and a question with its passage needs two; use another")
-    if args.max_seq_length > trained:
+    if args.max_seq_length > trained and not saved.config.modern:
         say(f"warning: {saved.source} was trained at length {trained}, so positions beyond that were never trained")
     return args
 

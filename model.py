@@ -1,10 +1,11 @@
 """ELECTRA (Clark et al., 2020) in plain PyTorch, and what its scripts share.
 
-Read the first four sections. They are the whole model, and they refer to nothing below them.
+Read the first five sections. They are the whole model, and they refer to nothing below them.
 
     Shapes and presets
     Dropout, attention, masking and sampling
     Networks
+    Networks: what other architectures do otherwise
     The optimiser
 
 You may skip the next two. A job uses a faster form only after it has given the same results as the plain one.
@@ -90,6 +91,8 @@ LIMITS = {
     "vocab_size": 2**22,
     "max_position_embeddings": 2**20,
     "type_vocab_size": 2**10,
+    "local_attention": 2**20,
+    "global_attn_every_n_layers": 2**10,
     "weights": 2**34,
     "rows in a batch": 2**20,
     "values in JSON": 10**7,
@@ -110,13 +113,18 @@ class Config:
     type_vocab_size: int = 2
     hidden_dropout_prob: float = 0.1
     attention_probs_dropout_prob: float = 0.1
+    classifier_dropout: float | None = None
+    architecture: str = "electra"  # or the model_type of another of FAMILIES
     layer_norm_eps: float = 1e-12
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
+            if (name, value) == ("type_vocab_size", 0) and self.architecture in ("distilbert", "modernbert"):
+                continue
             if name in LIMITS and not (isinstance(value, int) and 0 < value <= LIMITS[name]):
                 raise UserError(f"{name} is {value!r}; make it a whole number from 1 to {LIMITS[name]:,}")
-            if name.endswith(("dropout_prob", "_eps")) and not (isinstance(value, int | float) and 0 <= value < 1):
+            is_share = name.endswith(("dropout_prob", "_eps")) or (name.endswith("_dropout") and value is not None)
+            if is_share and not (isinstance(value, int | float) and 0 <= value < 1):
                 raise UserError(f"{name} is {value!r}; make it at least 0 and below 1")
         weights = self.flops(1) // 6 + (self.vocab_size + self.max_position_embeddings) * self.embedding_size
         if weights > LIMITS["weights"]:
@@ -127,13 +135,17 @@ class Config:
                 "heads; choose a width that can (any multiple of 64 suits a generator)"
             )
 
+    @property
+    def modern(self) -> bool:
+        return self.architecture == "modernbert"
+
     def generator(self, units_scale: float, layers_scale: float = 1.0) -> "Config":
         """The generator that the paper pairs with this discriminator."""
         hidden = max(1, round(self.hidden_size * units_scale))
         layers = max(1, round(self.num_hidden_layers * layers_scale))
-        heads = max(1, hidden // 64)
+        heads, inner = max(1, hidden // 64), _gated_units(4 * hidden) if self.modern else 4 * hidden
         return replace(
-            self, num_hidden_layers=layers, hidden_size=hidden, num_attention_heads=heads, intermediate_size=4 * hidden
+            self, num_hidden_layers=layers, hidden_size=hidden, num_attention_heads=heads, intermediate_size=inner
         )
 
     def flops(self, length: int) -> int:
@@ -142,6 +154,46 @@ class Config:
         layer = 4 * hidden**2 + 2 * hidden * self.intermediate_size + 2 * length * hidden
         projection = 0 if self.embedding_size == hidden else self.embedding_size * hidden
         return 6 * length * (self.num_hidden_layers * layer + projection)
+
+
+@dataclass(frozen=True)
+class ModernConfig(Config):
+    """ModernBERT's shape (Warner et al., 2024). `hidden_dropout_prob` is its mlp_dropout."""
+
+    type_vocab_size: int = 0
+    hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.0
+    classifier_dropout: float | None = 0.0
+    architecture: str = "modernbert"
+    layer_norm_eps: float = 1e-5
+    embedding_dropout: float = 0.0
+    local_attention: int = 128  # a local layer sees half of this on each side
+    global_attn_every_n_layers: int = 3
+    global_rope_theta: float = 160_000.0
+    local_rope_theta: float = 10_000.0
+    classifier_pooling: Literal["cls", "mean"] = "cls"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.classifier_pooling not in ("cls", "mean"):
+            raise UserError(f"classifier_pooling is {self.classifier_pooling!r}; make it cls or mean")
+        if self.hidden_size // self.num_attention_heads % 2 or self.local_attention < 2:
+            raise UserError("a ModernBERT needs heads of an even size, and a local_attention of 2 or more; change that")
+
+    @classmethod
+    def like(cls, config: Config) -> "ModernConfig":
+        """With about as many weights in each layer, and embeddings as wide as the layers."""
+        layers, hidden, inner = config.num_hidden_layers, config.hidden_size, _gated_units(config.intermediate_size)
+        return cls(layers, hidden, config.num_attention_heads, inner, hidden, classifier_pooling="mean")
+
+    def flops(self, length: int) -> int:
+        local = sum(i % self.global_attn_every_n_layers > 0 for i in range(self.num_hidden_layers))
+        gates, unseen = self.num_hidden_layers * self.intermediate_size, max(0, length - self.local_attention - 1)
+        return super().flops(length) + 6 * length * self.hidden_size * (gates - 2 * local * unseen)
+
+
+def _gated_units(units: int) -> int:
+    return 64 * max(1, round(units / 96))  # two thirds as many, since they take three matrices and not two
 
 
 class Preset(NamedTuple):
@@ -201,10 +253,18 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
     return dropout(scores.add_(bias).softmax(-1), p) @ v
 
 
-def attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+def attention(qkv: Tensor, bias: Tensor, heads: int, p: float, window: int = 0) -> Tensor:
     """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] to [batch, length, hidden]."""
     q, k, v = split_heads(qkv, heads)
-    return _attend(q, k, v, bias, p).transpose(1, 2).flatten(2)
+    return _attend(q, k, v, _within(window, bias), p).transpose(1, 2).flatten(2)
+
+
+def _within(window: int, bias: Tensor) -> Tensor:
+    """With a window, the bias also hides the keys that are further than that from the query."""
+    if not 0 < window < bias.shape[-1] - 1:
+        return bias
+    places = torch.arange(bias.shape[-1], device=bias.device)
+    return bias.where((places[:, None] - places).abs() <= window, -10000.0)
 
 
 def split_heads(qkv: Tensor, heads: int) -> Tensor:
@@ -305,12 +365,12 @@ def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
 # ---- Networks --------------------------------------------------------------------------------------------------------
 
 
-def _truncated_normal(weight: Tensor) -> Tensor:
+def truncated_normal(weight: Tensor, deviation: float = 0.02) -> Tensor:
     edge = math.erf(2 / math.sqrt(2))  # cut at two deviations, by inverse CDF
-    return weight.detach().uniform_(-edge, edge).erfinv_().mul_(0.02 * math.sqrt(2))
+    return weight.detach().uniform_(-edge, edge).erfinv_().mul_(deviation * math.sqrt(2))
 
 
-def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = _truncated_normal) -> nn.Linear:
+def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = truncated_normal) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     init(layer.weight)
     nn.init.zeros_(layer.bias)
@@ -318,7 +378,7 @@ def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = _trunca
 
 
 def _table(entries: int, width: int) -> nn.Embedding:
-    return nn.Embedding.from_pretrained(_truncated_normal(torch.empty(entries, width)), freeze=False)
+    return nn.Embedding.from_pretrained(truncated_normal(torch.empty(entries, width)), freeze=False)
 
 
 class Embeddings(nn.Module):
@@ -327,7 +387,7 @@ class Embeddings(nn.Module):
         self.dropout = config.hidden_dropout_prob
         self.word = _table(config.vocab_size, config.embedding_size)
         self.position = _table(config.max_position_embeddings, config.embedding_size)
-        self.segment = _table(config.type_vocab_size, config.embedding_size)
+        self.segment = (_table if config.type_vocab_size > 1 else _Alike)(config.type_vocab_size, config.embedding_size)
         self.norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
 
     def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
@@ -363,18 +423,21 @@ class Encoder(nn.Module):
     def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
         super().__init__()
         self.config = config
-        self.embeddings = embeddings or Embeddings(config)
+        self.embeddings = embeddings or (ModernEmbeddings if config.modern else Embeddings)(config)
         self.project: nn.Module = nn.Identity()
         if config.embedding_size != config.hidden_size:
             self.project = linear(config.embedding_size, config.hidden_size, nn.init.xavier_uniform_)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+        layer = DistilLayer if config.architecture == "distilbert" else Layer
+        depths = range(config.num_hidden_layers)
+        self.layers = nn.ModuleList(ModernLayer(config, i) if config.modern else layer(config) for i in depths)
+        self.final_norm = _bare_norm(config, config.hidden_size) if config.modern else nn.Identity()
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
         x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
         bias = padding_bias(real)
         for layer in self.layers:
             x = layer(x, bias)
-        return x
+        return self.final_norm(x)
 
 
 class Generator(nn.Module):
@@ -386,6 +449,8 @@ class Generator(nn.Module):
         self.lm_dense = linear(config.hidden_size, config.embedding_size)
         self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
         self.lm_bias = nn.Parameter(torch.zeros(config.vocab_size))
+        if config.modern:
+            self.lm_dense, self.lm_norm = _modern_transform(config)
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor, positions: Tensor) -> Tensor:
         x = self.encoder(ids, segments, real)
@@ -399,26 +464,121 @@ class Generator(nn.Module):
         return F.linear(self.lm_norm(F.gelu(self.lm_dense(x))), table, bias)
 
 
-class Discriminator(nn.Module):
-    """A logit [batch, length] for "this token was replaced"."""
+class Network(nn.Module):
+    """An encoder to put a task's head on. In a ModernBERT, every head starts with the masked LM's `transform`."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.encoder = Encoder(config)
-        self.rtd_dense = linear(config.hidden_size, config.hidden_size)
+        if config.modern:
+            self.lm_dense, self.lm_norm = _modern_transform(config)
+
+    def transform(self, x: Tensor) -> Tensor:
+        return self.lm_norm(F.gelu(self.lm_dense(x))) if self.encoder.config.modern else x
+
+
+class Discriminator(Network):
+    """A logit [batch, length] for "this token was replaced". In other architectures it is a tagger with one label."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.rtd_dense = linear(config.hidden_size, config.hidden_size) if config.architecture == "electra" else None
         self.rtd_out = linear(config.hidden_size, 1, nn.init.xavier_uniform_)
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
         return self.logits(self.encoder(ids, segments, real))
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.rtd_out(F.gelu(self.rtd_dense(x)))[..., 0].float()
+        return self.rtd_out(F.gelu(self.rtd_dense(x)) if self.rtd_dense else self.transform(x))[..., 0].float()
 
 
 def mean_over(values: Tensor, where: Tensor | None = None) -> Tensor:
     """A metric: the sum of the values and their count. Unlike their mean, those add up over passes, steps and ranks."""
     where = torch.ones_like(values, dtype=torch.bool) if where is None else where
     return torch.stack([(values.detach().float() * where).sum(), where.sum().float()])
+
+
+# ---- Networks: what other architectures do otherwise -----------------------------------------------------------------
+
+
+class _Alike(nn.Module):
+    """In place of the table of segments: RoBERTa has one vector for all tokens, and DistilBERT has none."""
+
+    def __init__(self, entries: int, width: int) -> None:
+        super().__init__()
+        self.weight: Any = nn.Parameter(torch.zeros(1, width)) if entries else None
+
+    def forward(self, segments: Tensor) -> Tensor | int:
+        return 0 if self.weight is None else self.weight
+
+
+class DistilLayer(Layer):
+    """It has no dropout after attention."""
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        heads, p = self.config.num_attention_heads, self.config.attention_probs_dropout_prob * self.training
+        x = self.attention_norm(x + self.attention_out(self.attend(self.qkv(x), bias, heads, p)))
+        p = self.config.hidden_dropout_prob * self.training
+        return self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), p))
+
+
+def _bare_linear(inputs: int, outputs: int, deviation: float = 0.02) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=False)
+    truncated_normal(layer.weight, deviation)
+    return layer
+
+
+def _bare_norm(config: Config, width: int) -> nn.LayerNorm:
+    return nn.LayerNorm(width, config.layer_norm_eps, bias=False)
+
+
+def _modern_transform(config: Config) -> tuple[nn.Linear, nn.LayerNorm]:
+    dense = _bare_linear(config.hidden_size, config.embedding_size, 0.02 / math.sqrt(2 * config.num_hidden_layers))
+    return dense, _bare_norm(config, config.embedding_size)
+
+
+class ModernEmbeddings(Embeddings):
+    """Only words: ModernBERT has no segments, and its positions are in the layers."""
+
+    def __init__(self, config: Any) -> None:
+        nn.Module.__init__(self)
+        self.dropout = config.embedding_dropout
+        self.word = _table(config.vocab_size, config.embedding_size)
+        self.norm = _bare_norm(config, config.embedding_size)
+
+    def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
+        return dropout(self.norm(self.word(ids)), self.dropout * self.training)
+
+
+class ModernLayer(Layer):
+    """Pre-LayerNorm, with rotary positions, gated units and no biases. Most layers see only a window of the row."""
+
+    def __init__(self, config: Any, depth: int) -> None:
+        nn.Module.__init__(self)
+        self.config, hidden, deviation = config, config.hidden_size, 0.02 / math.sqrt(2 * config.num_hidden_layers)
+        self.window = config.local_attention // 2 if depth % config.global_attn_every_n_layers else 0
+        self.theta = config.local_rope_theta if self.window else config.global_rope_theta
+        self.attention_norm: Any = _bare_norm(config, hidden) if depth else nn.Identity()  # the embeddings end in one
+        self.qkv = _bare_linear(hidden, 3 * hidden)
+        self.attention_out = _bare_linear(hidden, hidden, deviation)
+        self.output_norm = _bare_norm(config, hidden)
+        self.up = _bare_linear(hidden, 2 * config.intermediate_size)
+        self.down = _bare_linear(config.intermediate_size, hidden, deviation)
+        self.attend = attention
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        heads, p = self.config.num_attention_heads, self.config.attention_probs_dropout_prob * self.training
+        x = x + dropout(self.attention_out(self.turn_and_attend(self.qkv(self.attention_norm(x)), bias, heads, p)), p)
+        units, gates = self.up(self.output_norm(x)).chunk(2, -1)
+        return x + self.down(dropout(F.gelu(units) * gates, self.config.hidden_dropout_prob * self.training))
+
+    def turn_and_attend(self, qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+        """A unit in the first half of a query or a key, and its twin in the second, turn as the position grows."""
+        qk, v = qkv.unflatten(-1, (3, heads, 2, -1)).split(2, 2)  # [batch, length, 2 or 1, heads, halves, units]
+        rates = 1 / self.theta ** (torch.arange(qk.shape[-1], device=qkv.device) / qk.shape[-1])
+        angles = torch.arange(qkv.shape[1], device=qkv.device)[:, None, None, None, None] * rates
+        qk = torch.addcmul(qk * angles.cos(), qk.flip(-2), torch.cat([-angles, angles], -2).sin())
+        return self.attend(torch.cat([qk.to(v.dtype), v], 2).flatten(2), bias, heads, p, window=self.window)
 
 
 # ---- The optimiser ---------------------------------------------------------------------------------------------------
@@ -429,9 +589,15 @@ _MUON_ADAM_RATE = 1 / 3  # for the weights that stay with Adam; at Muon's full r
 _LOSS_SCALE_GROWTH = 2000  # good steps in a row after which float16's loss scale doubles
 
 
-def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int) -> float:
-    """The paper's schedule, with steps counted from 0. Warm-up and decay multiply."""
-    return peak * (1 - step / total_steps) * (min(1, step / warmup_steps) if warmup_steps else 1)
+def learning_rate(step: int, peak: float, warmup_steps: int, total_steps: int, schedule: str = "linear") -> float:
+    """Steps count from 0, and warm-up and decay multiply. The paper's decays from the start, and "wsd" at the end."""
+    stable = stable_steps(total_steps) if schedule == "wsd" else 0
+    decay = 1 - max(0, step - stable) / max(1, total_steps - stable)
+    return peak * decay * (min(1, step / warmup_steps) if warmup_steps else 1)
+
+
+def stable_steps(total_steps: int) -> int:
+    return max(1, total_steps * 4 // 5)
 
 
 def _hidden_matrices(model: nn.Module) -> dict[Tensor, int]:
@@ -579,8 +745,8 @@ def layerwise_optimizer(
     """For a model with an `encoder`: the rate falls from the head down, and the lowest layers may be frozen."""
     layers = model.encoder.layers
     depths = dict.fromkeys(model.encoder.parameters(), 0)
-    for depth, layer in enumerate(layers, 1):
-        depths |= dict.fromkeys(layer.parameters(), depth)
+    for depth, layer in enumerate([*layers, model.encoder.final_norm], 1):
+        depths |= dict.fromkeys(layer.parameters(), min(depth, len(layers)))
     for parameter, depth in depths.items():
         if frozen_layers > 0 and depth <= frozen_layers:
             parameter.requires_grad_(False)
@@ -595,24 +761,38 @@ _ATTENTION_SCORES = 2**24  # the most scores that a row may hold at once
 _GPU_SCORES = 2**32 - 1  # in one call: past this, torch 2.13 drops other weights backward than it did forward
 
 
-def faster_attention(forms: tuple[str, ...], qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+def faster_attention(forms: Sequence[str], qkv: Tensor, bias: Tensor, heads: int, p: float, window: int = 0) -> Tensor:
     """`attention` by the fastest of the forms that Job.choose_kernels has found to agree with it."""
     length = qkv.shape[1]
     if "Triton" in forms and bias.shape[1:3] == (1, 1):
-        return fused_attention(qkv, bias, heads, p)
+        return fused_attention(qkv, bias, heads, p, window)
+    if "windows" in forms and 0 < 4 * window < length and bias.shape[2] == 1:
+        return attention_in_windows(qkv, bias, heads, p, window)
     # The CPU's kernel has no dropout, and in bfloat16 its backward pass is four times slower than the plain form's.
     slow = p > 0 or (qkv.requires_grad and qkv.dtype == torch.bfloat16 and length <= 512)
     if "torch" in forms and (qkv.is_cuda or not slow):
-        return torch_attention(qkv, bias, heads, p)
+        return torch_attention(qkv, bias, heads, p, window)
     if "blocks" in forms and heads * length**2 > _ATTENTION_SCORES:
-        return attention_in_blocks(qkv, bias, heads, p)
-    return attention(qkv, bias, heads, p)
+        return attention_in_blocks(qkv, bias, heads, p, window)
+    return attention(qkv, bias, heads, p, window)
 
 
-def torch_attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+def attention_in_windows(qkv: Tensor, bias: Tensor, heads: int, p: float, window: int) -> Tensor:
+    """Each block of queries meets only the keys within its reach, so time and memory are linear in the length."""
+    length, block = qkv.shape[1], 32
+    margins, span = (window, window + -length % block), block + 2 * window
+    q, k, v = split_heads(F.pad(qkv, (0, 0, *margins)), heads)
+    q = q[:, :, window:-window].unflatten(2, (-1, block))  # [batch, heads, blocks, block, head size]
+    k, v = (x.unfold(2, span, block).mT for x in (k, v))  # [batch, heads, blocks, span, head size]
+    bias = F.pad(bias, margins, value=-10000.0).unfold(3, span, block).transpose(2, 3)
+    near = torch.ones(block, span, dtype=torch.bool, device=q.device).triu().tril(2 * window)
+    return _attend(q, k, v, bias.where(near, -10000.0), p).flatten(2, 3)[:, :, :length].transpose(1, 2).flatten(2)
+
+
+def torch_attention(qkv: Tensor, bias: Tensor, heads: int, p: float, window: int = 0) -> Tensor:
     """torch's memory-efficient kernel, kept to the inputs that it takes and gets right."""
     q, k, v = split_heads(qkv, heads)
-    rows, _, length, size = q.shape
+    (rows, _, length, size), bias = q.shape, _within(window, bias)
     if size % 8:  # or a GPU would store all the scores
         q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
     attend = functools.partial(F.scaled_dot_product_attention, dropout_p=p, scale=size**-0.5)
@@ -624,9 +804,9 @@ def torch_attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
     return out[..., :size].transpose(1, 2).flatten(2)
 
 
-def attention_in_blocks(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+def attention_in_blocks(qkv: Tensor, bias: Tensor, heads: int, p: float, window: int = 0) -> Tensor:
     """`_attend` on one block of queries at a time, and again in the backward pass, so that memory stays linear."""
-    length = qkv.shape[1]
+    length, bias = qkv.shape[1], _within(window, bias)
     block = min(_ATTENTION_SCORES // (heads * length), length // 2)
     return _AttendInBlocks.apply(*split_heads(qkv, heads), bias, p, max(1, block)).transpose(1, 2).flatten(2)
 
@@ -688,23 +868,23 @@ def _launch(
     globals()[kernel][tuple(grid)](*inputs, *outputs, *whole, *fractions, enable_fp_fusion=True)
 
 
-def fused_attention(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+def fused_attention(qkv: Tensor, bias: Tensor, heads: int, p: float, window: int = 0) -> Tensor:
     """`attention` for rows whose padding is all at their ends. The output there is 0."""
     lengths = (bias[:, 0, 0] == 0).sum(1, dtype=torch.int32)
     seed = torch.randint(2**62, (1,), device=qkv.device) if p else lengths.new_empty(1, dtype=torch.int64)
-    return _FusedAttention.apply(qkv, lengths, seed, heads, float(p))
+    return _FusedAttention.apply(qkv, lengths, seed, heads, float(p), window)
 
 
 class _FusedAttention(torch.autograd.Function):
     """FlashAttention's method (Dao et al., 2022): scores exist a tile at a time, and are computed again backward."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, lengths: Tensor, seed: Tensor, heads: int, p: float) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, lengths: Tensor, seed: Tensor, heads: int, p: float, window: int) -> Tensor:
         rows, length, packed = qkv.shape
         out = qkv.new_empty(rows, length, packed // 3)
         log_sums = qkv.new_empty(rows, heads, length, dtype=torch.float32)
-        ctx.heads, ctx.p = heads, p
-        _launch_attention("_attention_forward", [qkv, lengths, seed], [out, log_sums], heads, p)
+        ctx.settings = heads, p, window
+        _launch_attention("_attention_forward", [qkv, lengths, seed], [out, log_sums], *ctx.settings)
         ctx.save_for_backward(qkv, lengths, seed, out, log_sums)
         return out
 
@@ -713,38 +893,40 @@ class _FusedAttention(torch.autograd.Function):
         qkv, lengths, seed, out, log_sums = ctx.saved_tensors
         d_qkv, means = qkv.new_empty(qkv.shape), torch.empty_like(log_sums)
         inputs = [qkv, lengths, seed, d_out, log_sums]
-        _launch_attention("_attention_queries_backward", [*inputs, out], [d_qkv, means], ctx.heads, ctx.p)
-        _launch_attention("_attention_keys_backward", [*inputs, means], [d_qkv], ctx.heads, ctx.p)
-        return d_qkv, None, None, None, None
+        _launch_attention("_attention_queries_backward", [*inputs, out], [d_qkv, means], *ctx.settings)
+        _launch_attention("_attention_keys_backward", [*inputs, means], [d_qkv], *ctx.settings)
+        return d_qkv, None, None, None, None, None
 
 
-def _launch_attention(kernel: str, inputs: list[Tensor], outputs: list[Tensor], heads: int, p: float) -> None:
+def _launch_attention(
+    name: str, inputs: list[Tensor], outputs: list[Tensor], heads: int, p: float, window: int
+) -> None:
     """One program for each block of tokens, head and row."""
     rows, length, packed = inputs[0].shape
     block = 32 if inputs[0].dtype == torch.float32 else 64  # so that tiles fit a GPU's shared memory
     grid = [(length + block - 1) // block, heads, rows]
-    _launch(kernel, grid, inputs, outputs, [length, heads, packed // (3 * heads), block], [p])
+    _launch(name, grid, inputs, outputs, [length, heads, packed // (3 * heads), block, window], [p])
 
 
 @_kernel
 def _attention_forward(
     qkv: tl.tensor, lengths: tl.tensor, seed: tl.tensor, out: tl.tensor, log_sums: tl.tensor, length: int,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, P: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, P: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block of queries reads the keys block by block, and rescales its sums whenever its top score rises."""
     HIDDEN: tl.constexpr = HEADS * SIZE
-    queries, real, reach, start, stream = _my_block(lengths, length, HEADS, BLOCK)
+    queries, real, begin, end, start, stream = _my_block(lengths, length, HEADS, BLOCK, WINDOW)
     qkv += 3 * start * HIDDEN + tl.program_id(1) * SIZE
     out += start * HIDDEN + tl.program_id(1) * SIZE
     q = _read(qkv, queries, real, 3 * HIDDEN, SIZE)
     top = tl.full([BLOCK], -1e30, tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
     mixed = tl.zeros(q.shape, tl.float32)
-    for first in range(0, reach, BLOCK):
+    for first in range(begin, end, BLOCK):
         keys = first + tl.arange(0, BLOCK)
         k = _read(qkv + HIDDEN, keys, real, 3 * HIDDEN, SIZE)
         v = _read(qkv + 2 * HIDDEN, keys, real, 3 * HIDDEN, SIZE)
-        scores = _scores(q, k, keys[None, :] < real, SIZE)  # [queries, keys]
+        scores = _scores(q, k, queries[:, None], keys[None, :], real, SIZE, WINDOW)  # [queries, keys]
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
         shrink = tl.exp2(top - new_top)
@@ -761,11 +943,11 @@ def _attention_forward(
 def _attention_queries_backward(
     qkv: tl.tensor, lengths: tl.tensor, seed: tl.tensor, d_out: tl.tensor, log_sums: tl.tensor, out: tl.tensor,
     d_qkv: tl.tensor, means: tl.tensor, length: int,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, P: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, P: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradient of a block of queries, and for each the mean of its weights' gradients, which softmax subtracts."""
     HIDDEN: tl.constexpr = HEADS * SIZE
-    queries, real, reach, start, stream = _my_block(lengths, length, HEADS, BLOCK)
+    queries, real, begin, end, start, stream = _my_block(lengths, length, HEADS, BLOCK, WINDOW)
     packed = 3 * start * HIDDEN + tl.program_id(1) * SIZE
     plain = start * HIDDEN + tl.program_id(1) * SIZE
     q = _read(qkv + packed, queries, real, 3 * HIDDEN, SIZE)
@@ -773,11 +955,11 @@ def _attention_queries_backward(
     mean = tl.sum(d_mixed.to(tl.float32) * _read(out + plain, queries, real, HIDDEN, SIZE), 1)
     log_sum = tl.load(log_sums + stream * length + queries, queries < real, 0.0)
     d_q = tl.zeros(q.shape, tl.float32)
-    for first in range(0, reach, BLOCK):
+    for first in range(begin, end, BLOCK):
         keys = first + tl.arange(0, BLOCK)
         k = _read(qkv + packed + HIDDEN, keys, real, 3 * HIDDEN, SIZE)
         v = _read(qkv + packed + 2 * HIDDEN, keys, real, 3 * HIDDEN, SIZE)
-        weights = tl.exp2(_scores(q, k, keys[None, :] < real, SIZE) - log_sum[:, None])  # [queries, keys]
+        weights = tl.exp2(_scores(q, k, queries[:, None], keys[None, :], real, SIZE, WINDOW) - log_sum[:, None])
         d_weights = _drop(_product(d_mixed, tl.trans(v)), seed, stream, queries[:, None], keys[None, :], P)
         d_q += _product(weights * (d_weights - mean[:, None]), k)
     _write(d_qkv + packed, queries, length, 3 * HIDDEN, SIZE, d_q * SIZE**-0.5)
@@ -788,25 +970,25 @@ def _attention_queries_backward(
 def _attention_keys_backward(
     qkv: tl.tensor, lengths: tl.tensor, seed: tl.tensor, d_out: tl.tensor, log_sums: tl.tensor, means: tl.tensor,
     d_qkv: tl.tensor, length: int,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, P: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, P: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of a block of keys and values. No two programs write to one place, so every run is the same."""
     HIDDEN: tl.constexpr = HEADS * SIZE
-    keys, real, reach, start, stream = _my_block(lengths, length, HEADS, BLOCK)
+    keys, real, begin, end, start, stream = _my_block(lengths, length, HEADS, BLOCK, WINDOW)
     packed = 3 * start * HIDDEN + tl.program_id(1) * SIZE
     plain = start * HIDDEN + tl.program_id(1) * SIZE
     k = _read(qkv + packed + HIDDEN, keys, real, 3 * HIDDEN, SIZE)
     v = _read(qkv + packed + 2 * HIDDEN, keys, real, 3 * HIDDEN, SIZE)
     d_k = tl.zeros(k.shape, tl.float32)
     d_v = tl.zeros(v.shape, tl.float32)
-    for first in range(0, reach, BLOCK):
+    for first in range(begin, end, BLOCK):
         queries = first + tl.arange(0, BLOCK)
         q = _read(qkv + packed, queries, real, 3 * HIDDEN, SIZE)
         d_mixed = _read(d_out + plain, queries, real, HIDDEN, SIZE)
         log_sum = tl.load(log_sums + stream * length + queries, queries < real, 0.0)
         mean = tl.load(means + stream * length + queries, queries < real, 0.0)
-        weights = tl.exp2(_scores(k, q, keys[:, None] < real, SIZE) - log_sum[None, :])  # [keys, queries]
-        kept = _drop(weights, seed, stream, queries[None, :], keys[:, None], P)
+        weights = tl.exp2(_scores(k, q, queries[None, :], keys[:, None], real, SIZE, WINDOW) - log_sum[None, :])
+        kept = _drop(weights, seed, stream, queries[None, :], keys[:, None], P)  # [keys, queries]
         d_v += _product(kept, d_mixed)
         d_k += _product(kept * _product(v, tl.trans(d_mixed)) - weights * mean[None, :], q)
     _write(d_qkv + packed + HIDDEN, keys, length, 3 * HIDDEN, SIZE, d_k * SIZE**-0.5)
@@ -814,15 +996,18 @@ def _attention_keys_backward(
 
 
 @_kernel
-def _my_block(lengths: tl.tensor, length: int, HEADS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's tokens, its row's real length, how far it must read, where the row starts, and its head's number.
+def _my_block(
+    lengths: tl.tensor, length: int, HEADS: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's tokens, its row's real length, the stretch to read, where the row starts, and its head's number.
 
-    A block that holds only padding reads nothing.
+    It reads no block outside its window, and nothing at all if it holds only padding.
     """
     first, row = tl.program_id(0) * BLOCK, tl.program_id(2).to(tl.int64)
-    real = tl.load(lengths + row)
-    reach = tl.where(first < real, real, 0)
-    return first + tl.arange(0, BLOCK), real, reach, row * length, row * HEADS + tl.program_id(1)
+    real, reach = tl.load(lengths + row), WINDOW if WINDOW else length
+    begin = tl.maximum(first - reach, 0) // BLOCK * BLOCK
+    end = tl.where(first < real, tl.minimum(real, first + BLOCK + reach), 0)
+    return first + tl.arange(0, BLOCK), real, begin, end, row * length, row * HEADS + tl.program_id(1)
 
 
 @_kernel
@@ -847,8 +1032,12 @@ def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @_kernel
-def _scores(a: tl.tensor, b: tl.tensor, visible: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _scores(
+    a: tl.tensor, b: tl.tensor, queries: tl.tensor, keys: tl.tensor, real: tl.tensor,
+    SIZE: tl.constexpr, WINDOW: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """In base 2, whose power is one instruction."""
+    visible = (keys < real) & (tl.abs(queries - keys) <= WINDOW) if WINDOW else keys < real
     return tl.where(visible, _product(a, tl.trans(b)) * (SIZE**-0.5 * 1.4426950408889634), float("-inf"))
 
 
@@ -1250,6 +1439,7 @@ class TrainingSettings:
     tensorboard: bool = flag(False, "also write the metrics to OUTPUT_DIR/tensorboard", free=True)
     save_interval: int = flag(1000, "steps between checkpoints", COUNT, free=True)
     max_saved_ckpt: int = flag(5, "checkpoints to keep", COUNT, free=True, metavar="COUNT")
+    keep_interval: int | None = flag(None, "also keep a checkpoint of every Nth step", COUNT, free=True, metavar="N")
     max_minutes: float | None = flag(None, "save and stop after this long", POSITIVE, free=True)
     allow_unknown: bool = flag(False, "go on though the vocabulary lacks over a tenth of the text", free=True)
 
@@ -1463,13 +1653,16 @@ class Job:
         encoders = [module for module in model.modules() if isinstance(module, Encoder)]
         calls = [call for encoder in encoders for call in _attention_calls(encoder, length)]
 
-        def comparison(form: Callable[..., Tensor]) -> Callable[[], None]:
+        local = [call for call in calls if call[-1].get("window")]
+
+        def comparison(form: Callable[..., Tensor], calls: list[tuple[Any, ...]] = calls) -> Callable[[], None]:
             return lambda: _compare_attention(form, calls, length, self.device, self.dtype)
 
         is_long = any(encoder.config.num_attention_heads * length**2 > _ATTENTION_SCORES for encoder in encoders)
         verdicts = {
             "Triton": self.may_fuse("attention", comparison(fused_attention)),
             "torch": self.agrees("torch's attention kernel", comparison(torch_attention)),
+            "windows": bool(local) and self.agrees("attention in windows", comparison(attention_in_windows, local)),
             "blocks": is_long and not self.cuda and self.agrees("attention in blocks", comparison(attention_in_blocks)),
         }
         self.attention = functools.partial(faster_attention, tuple(filter(verdicts.get, verdicts)))
@@ -1979,6 +2172,12 @@ def special_ids(tokenizer: Tokenizer) -> SpecialIds:
     return SpecialIds(*(tokenizer.token_to_id(tokens[role]) for role in SpecialIds._fields))
 
 
+def separator(tokenizer: Tokenizer) -> list[int]:
+    """What stands between the two texts of a pair: [SEP], or in RoBERTa's layout two of them."""
+    sep = special_ids(tokenizer).sep
+    return [sep] * (2 if tokenizer.encode("", "").ids.count(sep) == 3 else 1)
+
+
 def vocab_size(tokenizer: Tokenizer) -> int:
     return max(tokenizer.get_vocab().values()) + 1
 
@@ -2014,9 +2213,11 @@ def parse_tokenizer(text: str | bytes, source: object, for_rows: bool = True) ->
         if role not in tokens:
             names = " or ".join(_SPECIAL_TOKENS[role])
             raise UserError(f"the tokenizer in {source} has no {role} token; add {names} to it, or use another")
-    tokenizer.add_special_tokens(list(tokens.values()))
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}  # a mask may take a space along
+    tokenizer.add_special_tokens([token for token in tokens.values() if token not in added])
     cls, sep = ((tokens[role], tokenizer.token_to_id(tokens[role])) for role in ("cls", "sep"))
-    tokenizer.post_processor = processors.BertProcessing(sep, cls)  # for other tools: the scripts build rows themselves
+    layout = processors.RobertaProcessing if len(separator(tokenizer)) == 2 else processors.BertProcessing
+    tokenizer.post_processor = layout(sep, cls)  # for other tools: the scripts build rows themselves
     # A Unigram or word-level model can still match "</s>" by itself, unless the literal is cut in two.
     probe = tokenizer.encode(" ".join(tokens.values()), add_special_tokens=False).ids
     if set(probe) & set(special_ids(tokenizer)):
@@ -2127,73 +2328,98 @@ def unknown_id(tokenizer: Tokenizer) -> int | None:
 
 # ---- Model folders ---------------------------------------------------------------------------------------------------
 
-_LAYER_NAMES = {
-    "qkv": ["attention.self.query", "attention.self.key", "attention.self.value"],
-    "attention_out": ["attention.output.dense"],
-    "attention_norm": ["attention.output.LayerNorm"],
-    "up": ["intermediate.dense"],
-    "down": ["output.dense"],
-    "output_norm": ["output.LayerNorm"],
-}
-_OTHER_NAMES = {
-    "encoder.embeddings.word": "electra.embeddings.word_embeddings",
-    "encoder.embeddings.position": "electra.embeddings.position_embeddings",
-    "encoder.embeddings.segment": "electra.embeddings.token_type_embeddings",
-    "encoder.embeddings.norm": "electra.embeddings.LayerNorm",
-    "encoder.project": "electra.embeddings_project",
+# Each of our modules, and those of transformers that are stacked in it. A layer's come last.
+_ELECTRA = {
+    "encoder.embeddings.word": "embeddings.word_embeddings",
+    "encoder.embeddings.position": "embeddings.position_embeddings",
+    "encoder.embeddings.segment": "embeddings.token_type_embeddings",
+    "encoder.embeddings.norm": "embeddings.LayerNorm",
+    "encoder.project": "embeddings_project",
     "lm_dense": "generator_predictions.dense",
     "lm_norm": "generator_predictions.LayerNorm",
+    "lm_bias": "generator_lm_head",
     "rtd_dense": "discriminator_predictions.dense",
     "rtd_out": "discriminator_predictions.dense_prediction",
     "head.qa_outputs": "qa_outputs",
     **{f"head.{x}": f"head/{x}" for x in ("start", "end_hidden", "end_out", "answerable_hidden", "answerable_out")},
+    "#": "encoder.layer",
+    "#qkv": "attention.self.query attention.self.key attention.self.value",
+    "#attention_out": "attention.output.dense",
+    "#attention_norm": "attention.output.LayerNorm",
+    "#up": "intermediate.dense",
+    "#down": "output.dense",
+    "#output_norm": "output.LayerNorm",
 }
-_OLD_SPELLINGS = {
-    r"^(bert\.)?(?=embeddings|encoder)": "electra.",
-    r"^cls\.predictions\.transform": "generator_predictions",
-    r"^cls\.predictions\.bias": "generator_lm_head.bias",
-    r"^bert\.pooler": "pooler",
-    r"\.gamma$": ".weight",
-    r"\.beta$": ".bias",
+_BERT = _ELECTRA | {"lm_dense": "cls.predictions.transform.dense", "lm_norm": "cls.predictions.transform.LayerNorm"}
+_BERT |= {"lm_bias": "cls.predictions", "rtd_out": "classifier"}
+_ROBERTA = _BERT | {"lm_dense": "lm_head.dense", "lm_norm": "lm_head.layer_norm", "lm_bias": "lm_head"}
+_DISTIL = _BERT | {"lm_dense": "vocab_transform", "lm_norm": "vocab_layer_norm", "lm_bias": "vocab_projector"}
+_DISTIL |= {"#": "transformer.layer", "#qkv": "attention.q_lin attention.k_lin attention.v_lin"}
+_DISTIL |= {"#attention_out": "attention.out_lin", "#attention_norm": "sa_layer_norm"}
+_DISTIL |= {"#up": "ffn.lin1", "#down": "ffn.lin2", "#output_norm": "output_layer_norm"}
+_MODERN = _BERT | {"encoder.embeddings.word": "embeddings.tok_embeddings", "encoder.embeddings.norm": "embeddings.norm"}
+_MODERN |= {"encoder.final_norm": "final_norm", "head.qa_outputs": "classifier"}
+_MODERN |= {"lm_dense": "head.dense", "lm_norm": "head.norm", "lm_bias": "decoder"}
+_MODERN |= {"#": "layers", "#qkv": "attn.Wqkv", "#attention_out": "attn.Wo", "#attention_norm": "attn_norm"}
+_MODERN |= {"#up": "mlp.Wi", "#down": "mlp.Wo", "#output_norm": "mlp_norm"}
+
+# The fields of Config that a config.json calls otherwise.
+_MODERN_KEYS = {"attention_probs_dropout_prob": "attention_dropout", "hidden_dropout_prob": "mlp_dropout"}
+_DISTIL_KEYS = _MODERN_KEYS | {"hidden_dropout_prob": "dropout", "classifier_dropout": "seq_classif_dropout"}
+_DISTIL_KEYS |= {"num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"}
+_DISTIL_KEYS |= {"hidden_size": "dim", "intermediate_size": "hidden_dim"}
+
+
+class Family(NamedTuple):
+    title: str  # how the names of its classes in transformers begin
+    prefix: str  # of its encoder's weights
+    modules: dict[str, str]
+    keys: dict[str, str] = {}
+
+
+FAMILIES = {
+    "electra": Family("Electra", "electra.", _ELECTRA),
+    "bert": Family("Bert", "bert.", _BERT),
+    "roberta": Family("Roberta", "roberta.", _ROBERTA),
+    "xlm-roberta": Family("XLMRoberta", "roberta.", _ROBERTA),
+    "camembert": Family("Camembert", "roberta.", _ROBERTA),
+    "distilbert": Family("DistilBert", "distilbert.", _DISTIL, _DISTIL_KEYS),
+    "modernbert": Family("ModernBert", "model.", _MODERN, _MODERN_KEYS | {"layer_norm_eps": "norm_eps"}),
 }
 _CHANGED = "nanoelectra-changed"  # the model_type of a network that transformers would compute wrongly
-_SUPPORTED = {
-    "model_type": ("bert", "electra", _CHANGED),
-    "hidden_act": ("gelu",),
-    "position_embedding_type": ("absolute",),
-    "is_decoder": (False,),
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model_type": tuple(FAMILIES),
+    "position_embedding_type": ("absolute", "sans_pos"),  # the second stands in some ModernBERTs, without effect
+    "decoder_bias": (True,),
+    **dict.fromkeys(["hidden_act", "activation", "hidden_activation", "classifier_activation"], ("gelu",)),
+    **dict.fromkeys(["is_decoder", "norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], (False,)),
 }
+_POSITIONS = "encoder.embeddings.position.weight"
+_TAGS_REPLACED = {"id2label": {"0": "replaced"}, "label2id": {"replaced": 0}}
 
 
 def _transformers_names(config: Config) -> dict[str, list[str]]:
     """For each of our weights, the weights of transformers that are stacked in it."""
-    modules = {ours: [theirs] for ours, theirs in _OTHER_NAMES.items()}
-    for i in range(config.num_hidden_layers):
-        for ours, theirs in _LAYER_NAMES.items():
-            modules[f"encoder.layers.{i}.{ours}"] = [f"electra.encoder.layer.{i}.{name}" for name in theirs]
+    _, prefix, table, _ = FAMILIES[config.architecture]
+    modules = {ours: [prefix * ours.startswith("encoder.") + x] for ours, x in table.items() if "#" not in ours}
+    for i, ours in itertools.product(range(config.num_hidden_layers), filter(re.compile("#.").match, table)):
+        modules[f"encoder.layers.{i}.{ours[1:]}"] = [f"{prefix}{table['#']}.{i}.{x}" for x in table[ours].split()]
     names = {f"{m}.{kind}": [f"{name}.{kind}" for name in modules[m]] for m in modules for kind in ("weight", "bias")}
-    return names | {"lm_bias": ["generator_lm_head.bias"]}
-
-
-def _respelt(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    for old, new in _OLD_SPELLINGS.items():
-        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
-    return tensors
+    return {name.replace("lm_bias.bias", "lm_bias"): x for name, x in names.items() if name != "lm_bias.weight"}
 
 
 def from_transformers(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    """An ELECTRA or BERT state dict under our names, in float32. Poolers and other tasks' heads are left out."""
-    tensors = _respelt(tensors)
+    """A state dict of transformers under our names, in float32. Poolers and other tasks' heads are left out."""
     names = {ours: theirs for ours, theirs in _transformers_names(config).items() if set(theirs) <= tensors.keys()}
     return {ours: torch.cat([tensors[name].float() for name in theirs]) for ours, theirs in names.items()}
 
 
 def to_transformers(weights: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     """Weights that transformers doesn't know, such as a new head's, keep their names."""
-    known = _transformers_names(config)
-    tensors: dict[str, Tensor] = {}
+    known, tensors = _transformers_names(config), dict[str, Tensor]()
     for name, weight in weights.items():
-        tensors |= zip(known[name], weight.chunk(len(known[name])), strict=True) if name in known else {name: weight}
+        names = known.get(name, [FAMILIES[config.architecture].prefix * name.startswith("pooler.") + name])
+        tensors |= zip(names, weight.chunk(len(names)) if name in known else [weight], strict=True)
     return tensors
 
 
@@ -2211,8 +2437,12 @@ class SavedModel:
     pair: str | None = None  # the checkpoint or folder, if it holds both a discriminator and its generator
 
     def fingerprint(self) -> str:
-        weights = self.weights | self.others
+        weights = self.others | self.weights
         return fingerprint(weights[name].contiguous().numpy() for name in sorted(weights))
+
+    def untouched(self) -> dict[str, Tensor]:
+        """The weights that no script here uses, and that go on into an export as they are."""
+        return {name: x for name, x in self.others.items() if name.startswith(("pooler.", "cls.seq_", "spare_"))}
 
     def has(self, *modules: str) -> bool:
         """Whether any weight belongs to one of these modules."""
@@ -2224,13 +2454,13 @@ class SavedModel:
             network = nn.ModuleDict({"encoder": network})
         if not hasattr(network, "encoder"):
             raise UserError(f"{type(network).__name__} can't take {self.source}; name its Encoder `encoder`")
-        needed, held = network.state_dict(), self.weights | self.others
+        needed, held = network.state_dict(), self.others | self.weights
         theirs = {name: names[0] for name, names in _transformers_names(self.config).items()}
         for name, weight in needed.items():
-            if name in held or (name.startswith("encoder.") and name in theirs):  # ELECTRA's own may not stay new
+            if name in held or (name.startswith("encoder.") and name in theirs):  # the usual ones may not stay new
                 _require_shape(held, name, theirs.get(name, name), weight.shape, self.source)
         network.load_state_dict({name: held[name] for name in needed if name in held}, strict=False)
-        if unused := [name for name in held if name not in needed]:
+        if unused := [name for name in held if name not in needed and name != "spare_positions"]:
             say(f"unused weights: {', '.join(unused)}")
         return [name for name in needed if name not in held]
 
@@ -2290,19 +2520,19 @@ def _read_model_folder(source: str, part: str | None, also: dict[str, tuple[str,
     config_file = _require(source, f"{inner}config.json")
     settings = read_json(config_file)
     changed = settings.get("model_type") == _CHANGED
-    for key, values in _SUPPORTED.items():
-        if not changed and settings.get(key, values[0]) not in (*values, *also.get(key, ())):
+    for key, known in _SUPPORTED.items():
+        if not changed and settings.get(key, known[0]) not in (*known, *also.get(key, ())):
             raise UserError(
                 f"{source} has {key} {settings[key]!r}, which this code does not compute; "
-                f"use an ELECTRA or BERT model with {key} {' or '.join(map(str, values[:2]))}"
+                f"use a model with {key} {', '.join(map(str, known if key == 'model_type' else known[:1]))}"
             )
     info = settings.get("nanoelectra", {"format_version": FORMAT_VERSION})
     check_format(info, config_file)
     for key in ("trained_length", "doc_stride", "max_query_length", "max_answer_length", "null_threshold"):
         if not isinstance(info.get(key) or 0, int | float if key == "null_threshold" else int):
             raise UserError(f"{config_file} has {key} {info[key]!r}; make it a number")
-    settings.setdefault("embedding_size", settings.get("hidden_size"))
-    config = _config_from(settings, config_file)
+    values = settings if changed else settings | _in_our_terms(settings, config_file)
+    config = _config_from(values, config_file)
 
     tokenizer = load_tokenizer(source)
     tokens = vocab_size(tokenizer)
@@ -2315,51 +2545,107 @@ def _read_model_folder(source: str, part: str | None, also: dict[str, tuple[str,
 
     file = _require(source, f"{inner}model.safetensors", f"{inner}pytorch_model.bin")
     weights = read_safetensors(file) if file.suffix == ".safetensors" else _load_tensors(file)
-    others = {}
-    if not changed:
-        tensors = _respelt(_unwrapped(weights, source))
-        _check_shapes(tensors, config, source)
-        weights = from_transformers(tensors, config)
-        taken = {*to_transformers(weights, config), "electra.embeddings.position_ids"}
-        others = {name: tensor.float() for name, tensor in tensors.items() if name not in taken}
+    weights, others = (weights, {}) if changed else _ours_and_others(weights, config, settings, source)
     if "probe" in info:
-        _require_same_network(info.pop("probe"), settings, weights, source)
+        _require_same_network(info.pop("probe"), values, weights, source)
     elif not changed and probe(config, {}, trained=False):
-        say(f"note: {source} is a plain ELECTRA or BERT, and this model.py computes a changed Encoder")
+        say(f"note: {source} is a plain {config.architecture}, and this model.py computes a changed Encoder")
     source = f"{source}/generator" if inner else source
     return SavedModel(config, weights, tokenizer, info, source, others, settings, pair)
 
 
+def _in_our_terms(settings: dict[str, Any], source: Path) -> dict[str, Any]:
+    """The fields of Config that a config.json of transformers states otherwise."""
+    kind = settings.get("model_type", "bert")
+    kind = kind if kind in FAMILIES else "bert"  # one that the caller computes has BERT's names
+    values = {"type_vocab_size": 0, "classifier_dropout": 0.2, "layer_norm_eps": 1e-12} if kind == "distilbert" else {}
+    try:
+        if kind == "modernbert":  # transformers 5 lists each layer's reach, and the rotary settings of each reach
+            values = {"type_vocab_size": 0, "layer_norm_eps": 1e-5}
+            for reach, name in (("full", "global"), ("sliding", "local")):
+                rope = (settings.get("rope_parameters") or {}).get(f"{reach}_attention") or {}
+                theta = rope.get("rope_theta", settings.get(f"{name}_rope_theta"))
+                values |= {f"{name}_rope_theta": float(theta)} if theta else {}
+                if rope.get("rope_type", "default") != "default" or settings.get("rope_scaling"):
+                    raise ValueError("its rotary positions are scaled")
+            if is_global := [reach == "full_attention" for reach in settings.get("layer_types") or []]:
+                values["global_attn_every_n_layers"] = every = [*is_global, True].index(True, 1)
+                if is_global != [i % every == 0 for i in range(len(is_global))]:
+                    raise ValueError("its global layers are not evenly spaced from the first")
+        if FAMILIES[kind].modules is _ROBERTA:  # whose positions start after the padding id
+            values["max_position_embeddings"] = settings["max_position_embeddings"] - settings["pad_token_id"] - 1
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{source} doesn't describe a model that this code computes ({error}); use another") from None
+    values |= {ours: settings[theirs] for ours, theirs in FAMILIES[kind].keys.items() if theirs in settings}
+    width = settings.get("embedding_size") if kind == "electra" else None
+    return values | {"architecture": kind, "embedding_size": width or (settings | values).get("hidden_size")}
+
+
 def _config_from(values: dict[str, Any], source: object) -> Config:
     """Fields that this code lacks are left out. The probe tells whether they mattered."""
-    given = {f.name: values[f.name] for f in fields(Config) if f.name in values}
+    kind = ModernConfig if values.get("architecture") == "modernbert" else Config
     try:
-        return Config(**with_tuples(given))
+        return kind(**with_tuples({f.name: values[f.name] for f in fields(kind) if f.name in values}))
     except (TypeError, UserError) as error:
-        raise UserError(f"{source} doesn't describe an ELECTRA or BERT model: {error}") from None
+        raise UserError(f"{source} doesn't describe a model that this code computes: {error}") from None
 
 
-def _unwrapped(tensors: dict[str, Tensor], source: str) -> dict[str, Tensor]:
-    """Without the prefix that DDP, torch.compile or another wrapper put before every name."""
-    tables = (re.fullmatch(r"(.*?)(bert\.|electra\.)?embeddings\.word_embeddings\.weight", name) for name in tensors)
-    prefixes = sorted({match[1] for match in tables if match}) or [""]
-    if prefixes[0] and len(prefixes) > 1:
-        raise UserError(f"{source} holds several networks, under {' and '.join(prefixes)}; save one of them alone")
-    return {name.removeprefix(prefixes[0]): tensor for name, tensor in tensors.items()}
+def _ours_and_others(
+    tensors: dict[str, Tensor], config: Config, settings: dict[str, Any], source: str
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A file's weights that our networks have, under our names, and the rest under their own."""
+    prefix, names = FAMILIES[config.architecture].prefix, _transformers_names(config)
+    words = rf"(.*?)({prefix})?{names['encoder.embeddings.word.weight'][0].removeprefix(prefix)}"
+    wrappers = sorted({match[1] for name in tensors if (match := re.fullmatch(words, name))}) or [""]
+    if wrappers[0] and len(wrappers) > 1:
+        raise UserError(f"{source} holds several networks, under {' and '.join(wrappers)}; save one of them alone")
+    spellings = {f"^{re.escape(wrappers[0])}": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
+    spellings |= {r"^(?=embeddings|encoder|transformer|layers|final_norm)": prefix, f"^{prefix}pooler": "pooler"}
+    if "model.embeddings.tok_embeddings.weight" not in tensors:  # a tied table is saved under one of its two names
+        spellings["^decoder.weight"] = "model.embeddings.tok_embeddings.weight"
+    for old, new in spellings.items():
+        tensors = {re.sub(old, new, name): x for name, x in tensors.items() if not name.endswith("position_ids")}
 
-
-def _check_shapes(tensors: dict[str, Tensor], config: Config, source: str) -> None:
-    """Before any network is built, which a wrong config.json could make enormous."""
-    layers, hidden, width = config.num_hidden_layers, config.hidden_size, config.embedding_size
-    if any(f"encoder.layer.{layers}." in name for name in tensors):
+    # The shapes are checked before any network is built, which a wrong config.json could make enormous.
+    last, width = config.num_hidden_layers - 1, config.embedding_size
+    if names[f"encoder.layers.{last}.up.weight"][0].replace(f".{last}.", f".{last + 1}.") in tensors:
         raise UserError(f"{source} holds more layers than its config.json says; check that the two belong together")
-    shapes = {
-        "embeddings.word_embeddings": (config.vocab_size, width),
-        "embeddings.position_embeddings": (config.max_position_embeddings, width),
-        f"encoder.layer.{layers - 1}.intermediate.dense": (config.intermediate_size, hidden),
-    }
+    shapes = {"encoder.embeddings.word.weight": (config.vocab_size, width)}
+    shapes |= {} if config.modern else {_POSITIONS: (settings.get("max_position_embeddings", 512), width)}
+    shapes[f"encoder.layers.{last}.up.weight"] = ((1 + config.modern) * config.intermediate_size, config.hidden_size)
     for name, shape in shapes.items():
-        _require_shape(tensors, f"electra.{name}.weight", f"electra.{name}.weight", shape, source)
+        _require_shape(tensors, names[name][0], names[name][0], shape, source)
+
+    # There `classifier` may be any task's head, and a masked LM may have a table of its own for its outputs.
+    absent = {"rtd_out": config.architecture != "electra" and settings.get("id2label") != _TAGS_REPLACED["id2label"]}
+    absent["head.qa_outputs"] = config.modern and "QuestionAnswering" not in str(settings.get("architectures"))
+    absent["lm_bias"] = settings.get("tie_word_embeddings") is False
+    weights = from_transformers(tensors, config)
+    weights = {name: x for name, x in weights.items() if not name.startswith(tuple(filter(absent.get, absent)))}
+    taken = to_transformers(weights, config)
+    others = {name: tensor.float() for name, tensor in tensors.items() if name not in taken}
+    if (spare := len(weights.get(_POSITIONS, ())) - config.max_position_embeddings) > 0:
+        others["spare_positions"], weights[_POSITIONS] = weights[_POSITIONS][:spare], weights[_POSITIONS][spare:]
+    return weights, others
+
+
+def _for_transformers(saved: SavedModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Its config.json and its weights."""
+    stated, special = saved.info.get("transformers", {}), special_ids(saved.tokenizer)
+    config = replace(saved.config, architecture="bert") if stated.get("model_type") == "bert" else saved.config
+    family, weights = FAMILIES[config.architecture], saved.others | saved.weights
+    settings = {family.keys.get(name, name): x for name, x in asdict(config).items()}
+    heads = {"rtd_dense": "ForPreTraining", "rtd_": "ForTokenClassification", "lm_bias": "ForMaskedLM"}
+    kind = next((x for head, x in (heads | {"head.qa_": "ForQuestionAnswering"}).items() if saved.has(head)), "Model")
+    settings |= {"model_type": settings.pop("architecture"), "architectures": [family.title + kind]}
+    settings |= _TAGS_REPLACED if kind == "ForTokenClassification" else {}
+    settings |= {"pad_token_id": special.pad, "bos_token_id": special.cls, "eos_token_id": special.sep}
+    settings |= {"cls_token_id": special.cls, "sep_token_id": special.sep}
+    if family.modules is _ROBERTA:
+        spare = weights.pop("spare_positions", torch.zeros(1, config.hidden_size))
+        weights[_POSITIONS] = torch.cat([spare[torch.arange(special.pad + 1) % len(spare)], weights[_POSITIONS]])
+        settings["max_position_embeddings"] = len(weights[_POSITIONS])
+    return settings | stated, to_transformers(weights, config)
 
 
 @users_files()
@@ -2368,22 +2654,16 @@ def save_model(folder: Path, saved: SavedModel) -> None:
 
     `info["transformers"]` holds any further entries for its config.json.
     """
-    config, info, weights = saved.config, _without_local_names(saved.info), saved.weights | saved.others
-    settings = {"hidden_act": "gelu", **asdict(config), "pad_token_id": special_ids(saved.tokenizer).pad}
+    config, info, weights = saved.config, _without_local_names(saved.info), saved.others | saved.weights
+    settings = asdict(config) | {"model_type": _CHANGED}
     if departures := probe(config, weights):
-        settings["model_type"] = _CHANGED
         say(f"note: this model.py's {next(iter(departures))} is not ELECTRA's, so {folder} is a changed network")
-    else:
-        heads = {"rtd_": "ForPreTraining", "lm_": "ForMaskedLM", "head.qa_outputs": "ForQuestionAnswering"}
-        kind = next((kind for module, kind in heads.items() if saved.has(module)), "Model")
-        settings |= {"model_type": "electra", "architectures": [f"Electra{kind}"]} | info.get("transformers", {})
-        weights = to_transformers(weights, config)
-        if settings["model_type"] == "bert":
-            weights = {re.sub(r"^electra\.|^(?=pooler)", "bert.", name): x for name, x in weights.items()}
+    elif config.architecture == "electra" or config.embedding_size == config.hidden_size:  # no other has a projection
+        settings, weights = _for_transformers(saved)
     with _replacing_files(folder) as staging:
         write_safetensors(staging / "model.safetensors", weights)
         length = info.get("trained_length") if "labels" in info else None  # a classifier's rows are cut as here
-        _write_tokenizer(staging, saved.tokenizer, length or config.max_position_embeddings)
+        _write_tokenizer(staging, saved.tokenizer, length or config.max_position_embeddings, config.type_vocab_size > 1)
         mask = special_tokens(saved.tokenizer)["mask"]
         if not (_same_weights(folder, staging) and _card_is_edited(folder, mask)):
             write_text(staging / "README.md", _card(settings, info, mask))
@@ -2411,15 +2691,21 @@ def _without_local_names(info: dict[str, Any]) -> dict[str, Any]:
     return kept | {name: _without_local_names(kept[name]) for name in ("settings", "scores") if name in kept}
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int) -> None:
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int, has_segments: bool) -> None:
     """As here, a literal "[SEP]" is text in transformers. Only the mask token is matched there, for fill-mask."""
-    parts, tokens = json.loads(tokenizer.to_str()), special_tokens(tokenizer)
+    tokenizer, tokens = Tokenizer.from_str(tokenizer.to_str()), special_tokens(tokenizer)
+    if has_segments and len(separator(tokenizer)) == 2:  # RoBERTa's own layout would put all tokens into the first
+        cls, sep = tokens["cls"], tokens["sep"]
+        templates = f"{cls} $A {sep}", f"{cls} $A {sep} {sep} $B:1 {sep}:1"
+        ids = [(token, tokenizer.token_to_id(token)) for token in (cls, sep)]
+        tokenizer.post_processor = processors.TemplateProcessing(*templates, ids)
+    parts = json.loads(tokenizer.to_str())
     for token in parts["added_tokens"]:
         token["special"] = token["special"] and token["content"] != tokens["mask"]
     write_text(folder / "tokenizer.json", json.dumps(parts, ensure_ascii=False))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
-        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+        "model_input_names": ["input_ids", *["token_type_ids"] * has_segments, "attention_mask"],
         "model_max_length": length,
         "split_special_tokens": True,
         "added_tokens_decoder": {},  # or transformers makes the mask token special again
@@ -2478,11 +2764,14 @@ def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
     """A README.md for the hub. Its places in capitals are for the publisher to fill in."""
     title, run = config.get("architectures", ["A changed ELECTRA"])[0], info.get("settings", {})
     what, code = next(use for ending, use in _USES.items() if title.endswith(ending))
+    if config.get("id2label") == _TAGS_REPLACED["id2label"]:
+        what, code = (text.replace("PreTraining", "TokenClassification") for text in _USES["ForPreTraining"])
+    layers, units = config.get("n_layers") or config["num_hidden_layers"], config.get("dim") or config["hidden_size"]
     header = ["---", "# license: FILL IN", "# language: FILL IN", "tags: [nanoelectra]"]
     header += ["library_name: transformers"] * ("architectures" in config)
     header += [f"base_model: {info['hub_model']}"] if info.get("hub_model") else []
     lines = [*header, "---", f"# {title}", "", what]
-    lines += [f"It has {config['num_hidden_layers']} layers of {config['hidden_size']} units.", "", "## Use", ""]
+    lines += [f"It has {layers} layers of {units} units.", "", "## Use", ""]
     if "architectures" in config:
         imports = ", ".join(sorted(set(re.findall(r"Auto\w+|pipeline", code))))
         lines += ["```python", f"from transformers import {imports}", ""]
@@ -2516,7 +2805,7 @@ def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
 # ---- Checks of what the code computes --------------------------------------------------------------------------------
 #
 # The first ones hold each faster form to its plain form, so that none bypasses an edit. The probe tells whether
-# model.py's networks are still ELECTRA's. The last tells whether an export would compute what was trained.
+# model.py's networks are still the published ones. The last tells whether an export would compute what was trained.
 
 
 @contextlib.contextmanager
@@ -2578,7 +2867,7 @@ def some_rows(config: Config, length: int, device: torch.device) -> tuple[Tensor
     length = min(length, config.max_position_embeddings)
     places = torch.arange(length, device=device).expand(2, -1)
     real = places < torch.tensor([[length], [length - length // 3]], device=device)
-    return places * 37 % config.vocab_size, (places > 5) * (config.type_vocab_size - 1), real
+    return places * 37 % config.vocab_size, (places > 5) * max(0, config.type_vocab_size - 1), real
 
 
 def _attention_calls(encoder: Encoder, length: int) -> list[tuple[Any, ...]]:
@@ -2614,16 +2903,18 @@ def _compare_attention(
             with torch.autocast(device.type, kind, enabled=kind != torch.float32):
                 actual = form(qkv, bias, heads, 0.0, *others, **named)
             require_same(actual * real, plain * real, [qkv, bias] if bias.requires_grad else [qkv], kind)
-        if p and form is not attention_in_blocks:  # which drops by `_attend` itself
-            _compare_dropout(attention, qkv.float(), bias.detach(), heads, p)
-            _compare_dropout(form, qkv, bias.detach(), heads, p)
+        if p and form not in (attention_in_blocks, attention_in_windows):  # which drop by `_attend` itself
+            _compare_dropout(attention, qkv.float(), bias.detach(), heads, p, **named)
+            _compare_dropout(form, qkv, bias.detach(), heads, p, **named)
     if calls and length > 144:
         qkv = torch.randn(1, min(length, 4096), shape[-1] // heads, device=device, requires_grad=True)
         bias = torch.zeros(1, 1, 1, qkv.shape[1], device=device)
-        require_same(form(qkv, bias, 1, 0.0), attention(qkv, bias, 1, 0.0), [qkv])
+        require_same(form(qkv, bias, 1, 0.0, **named), attention(qkv, bias, 1, 0.0, **named), [qkv])
 
 
-def _compare_dropout(form: Callable[..., Tensor], qkv: Tensor, bias: Tensor, heads: int, p: float) -> None:
+def _compare_dropout(
+    form: Callable[..., Tensor], qkv: Tensor, bias: Tensor, heads: int, p: float, **named: Any
+) -> None:
     """Each form draws its own masks. So each, and `attention` itself, must give the plain weights under its mask."""
     q, k, v = split_heads(qkv, heads)
     length, size = v.shape[2:]
@@ -2632,7 +2923,7 @@ def _compare_dropout(form: Callable[..., Tensor], qkv: Tensor, bias: Tensor, hea
         torch.manual_seed(0)
         packed = torch.stack([q, k, v]).permute(1, 3, 0, 2, 4).flatten(2)
         with torch.autocast(q.device.type, q.dtype, enabled=q.dtype != torch.float32):
-            return attend(packed, bias, heads, p).unflatten(2, (heads, size)).transpose(1, 2)
+            return attend(packed, bias, heads, p, **named).unflatten(2, (heads, size)).transpose(1, 2)
 
     def weights(attend: Callable[..., Tensor], q: Tensor, k: Tensor, p: float) -> Tensor:
         """[rows, heads, queries, keys], which the output shows where the values are one-hot."""
@@ -2643,7 +2934,7 @@ def _compare_dropout(form: Callable[..., Tensor], qkv: Tensor, bias: Tensor, hea
     with torch.no_grad():
         kept = weights(form, 0 * q, 0 * k, p) != 0
         visible = (weights(attention, 0 * q.float(), 0 * k.float(), 0.0) > 1e-4) & real
-    if abs((dropped := 1 - float(kept[visible].float().mean())) - p) > 3 / length:
+    if abs((dropped := 1 - float(kept[visible].float().mean())) - p) > max(3 / length, 3 / visible.sum() ** 0.5):
         raise ArithmeticError(f"dropout takes {dropped:.1%} of the weights, not {p:.1%}")
     expected = (weights(attention, q.float(), k.float(), 0.0) * kept / (1 - p))[..., :length] @ v.float()
     require_same(seeded(form, q, k, v, p) * real, expected * real, [qkv], qkv.dtype, "with dropout, its")
@@ -2667,31 +2958,52 @@ def with_fixed_weights(kind: Callable[[Config], nn.Module], config: Config) -> A
     return network
 
 
-def _as_electra(network: Any, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
-    """What the published ELECTRA computes from this network's weights. It is the yardstick for edits: leave it be."""
+def _as_published(network: Any, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+    """What the published architecture computes from this network's weights. It is the yardstick: leave it be."""
     weights = {name.removeprefix("encoder."): weight for name, weight in network.state_dict().items()}
-    config = getattr(network, "encoder", network).config
+    config, gelu, places = getattr(network, "encoder", network).config, nn.GELU(), torch.arange(ids.shape[1])
 
     def dense(x: Tensor, name: str) -> Tensor:
-        return F.linear(x, weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias"))
+        is_bare = config.modern and name not in ("project", "rtd_out")
+        return F.linear(x, weights.pop(f"{name}.weight"), None if is_bare else weights.pop(f"{name}.bias"))
 
     def norm(x: Tensor, name: str) -> Tensor:
-        scale, shift = weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias")
+        scale, shift = weights.pop(f"{name}.weight"), None if config.modern else weights.pop(f"{name}.bias")
         return F.layer_norm(x, x.shape[-1:], scale, shift, config.layer_norm_eps)
 
-    words, places, kinds = (weights.pop(f"embeddings.{name}.weight") for name in ("word", "position", "segment"))
-    x = norm(words[ids] + places[: ids.shape[1]] + kinds[segments], "embeddings.norm")
+    def attend(x: Tensor, layer: str, visible: Tensor, theta: float = 0.0) -> Tensor:
+        q, k, v = dense(x, f"{layer}.qkv").unflatten(-1, (3, config.num_attention_heads, -1)).permute(2, 0, 3, 1, 4)
+        if theta:
+            angles = places[:, None] * (1 / theta ** (torch.arange(0, q.shape[-1], 2) / q.shape[-1]))
+            turned = (torch.complex(*y.chunk(2, -1)) * torch.polar(torch.tensor(1.0), angles) for y in (q, k))
+            q, k = (torch.cat([y.real, y.imag], -1) for y in turned)
+        mixed = F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2)
+        return dense(mixed, f"{layer}.attention_out")
+
+    words, keys = weights.pop("embeddings.word.weight"), real[:, None, None]
+    x = words[ids] if config.modern else words[ids] + weights.pop("embeddings.position.weight")[places]
+    if config.type_vocab_size:
+        x = x + weights.pop("embeddings.segment.weight")[segments]
+    x = norm(x, "embeddings.norm")
     x = x if config.embedding_size == config.hidden_size else dense(x, "project")
-    for layer in (f"layers.{i}" for i in range(config.num_hidden_layers)):
-        parts = dense(x, f"{layer}.qkv").chunk(3, -1)
-        q, k, v = (part.unflatten(-1, (config.num_attention_heads, -1)).transpose(1, 2) for part in parts)
-        mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2).flatten(2)
-        x = norm(x + dense(mixed, f"{layer}.attention_out"), f"{layer}.attention_norm")
-        x = norm(x + dense(nn.GELU()(dense(x, f"{layer}.up")), f"{layer}.down"), f"{layer}.output_norm")
+    for i, layer in enumerate(f"layers.{i}" for i in range(config.num_hidden_layers)):
+        if config.modern:
+            near = keys & ((places[:, None] - places).abs() <= config.local_attention // 2)
+            is_local = i % config.global_attn_every_n_layers
+            reach = (near, config.local_rope_theta) if is_local else (keys, config.global_rope_theta)
+            x = x + attend(norm(x, f"{layer}.attention_norm") if i else x, layer, *reach)
+            units, gates = dense(norm(x, f"{layer}.output_norm"), f"{layer}.up").chunk(2, -1)
+            x = x + dense(gelu(units) * gates, f"{layer}.down")
+        else:
+            x = norm(x + attend(x, layer, keys), f"{layer}.attention_norm")
+            x = norm(x + dense(gelu(dense(x, f"{layer}.up")), f"{layer}.down"), f"{layer}.output_norm")
+    x = norm(x, "final_norm") if config.modern else x
+    if isinstance(network, Generator) or (config.modern and isinstance(network, Discriminator)):
+        x = norm(gelu(dense(x, "lm_dense")), "lm_norm")
     if isinstance(network, Generator):
-        x = norm(nn.GELU()(dense(x, "lm_dense")), "lm_norm") @ words.T + weights.pop("lm_bias")
+        x = x @ words.T + weights.pop("lm_bias")
     if isinstance(network, Discriminator):
-        x = dense(nn.GELU()(dense(x, "rtd_dense")), "rtd_out")[..., 0]
+        x = dense(gelu(dense(x, "rtd_dense")) if config.architecture == "electra" else x, "rtd_out")[..., 0]
     if weights:
         raise KeyError(min(weights))
     return x
@@ -2706,11 +3018,11 @@ def _departure(kind: type[nn.Module], config: Config) -> list[float]:
     for length, real_tokens in ((16, 11), (512, 500)) if kind is Encoder else ((16, 11),):
         places = torch.arange(min(length, config.max_position_embeddings))[None]
         real = places < real_tokens
-        inputs = (places * 37 % vocab, (places > 5) * (config.type_vocab_size - 1), real)
+        inputs = (places * 37 % vocab, (places > 5) * max(0, config.type_vocab_size - 1), real)
         out = network(*inputs, places)[..., :vocab] if kind is Generator else network(*inputs)
         ours.append(out[real].flatten())
         with contextlib.suppress(KeyError, RuntimeError):  # a weight was added, removed or reshaped
-            theirs.append(_as_electra(network, *inputs)[real].flatten())
+            theirs.append(_as_published(network, *inputs)[real].flatten())
     if len(theirs) == len(ours) and all(off <= _ROUNDING for off in map(difference, ours, theirs)):
         return []
     return [round(x, 6) for out in ours for x in out[torch.linspace(0, len(out) - 1, 8).long()].tolist()]
@@ -2719,9 +3031,9 @@ def _departure(kind: type[nn.Module], config: Config) -> list[float]:
 _ROUNDING = 5e-5
 
 
-def _heads_among(weights: Iterable[str]) -> list[Any]:
+def _heads_among(weights: Iterable[str], config: Config) -> list[Any]:
     """Of model.py's two networks, those whose head has any of these weights."""
-    heads = {"lm_": Generator, "rtd_": Discriminator}
+    heads = {"lm_bias" if config.modern else "lm_": Generator, "rtd_": Discriminator}
     return [kind for module, kind in heads.items() if any(name.startswith(module) for name in weights)]
 
 
@@ -2734,7 +3046,7 @@ def _trained_departure(config: Config, weights: dict[str, Tensor]) -> list[float
         if name in weights and weights[name].shape == weight.shape:
             weight.copy_(weights[name])
     ids, segments, real = some_rows(config, 64, torch.device("cpu"))
-    off = difference(encoder(ids, segments, real)[real], _as_electra(encoder, ids, segments, real)[real])
+    off = difference(encoder(ids, segments, real)[real], _as_published(encoder, ids, segments, real)[real])
     return [off] if off > 1e-3 else []
 
 
@@ -2744,7 +3056,7 @@ def probe(config: Config, weights: dict[str, Tensor], trained: bool = True) -> d
     Fixed weights show an edit before the first step. Where they show none, the `trained` values are tried too.
     """
     with torch.autocast("cpu", enabled=False), torch.device("cpu"), _exact_products():
-        found = {kind.__name__: _departure(kind, config) for kind in [Encoder, *_heads_among(weights)]}
+        found = {kind.__name__: _departure(kind, config) for kind in [Encoder, *_heads_among(weights, config)]}
         if trained and not any(found.values()):
             found["trained Encoder"] = _trained_departure(config, weights)
     return {name: outputs for name, outputs in found.items() if outputs}
@@ -2784,7 +3096,7 @@ def _export_fault(
     if not isinstance(getattr(trained, "encoder", None), nn.Module):
         return "it has no `encoder`"
     weights = _weights_of(part, model.state_dict())
-    kinds = _heads_among(weights)
+    kinds = _heads_among(weights, config)
     with torch.random.fork_rng(devices=[]):
         rebuilt = kinds[0](config) if kinds else nn.ModuleDict({"encoder": Encoder(config)})
     needed = rebuilt.state_dict()
@@ -2869,10 +3181,12 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     return state
 
 
-def checkpoint_contents(configs: dict[str, Any], tokenizer: Tokenizer, info: dict[str, Any]) -> dict[str, Any]:
+def checkpoint_contents(
+    configs: dict[str, Any], tokenizer: Tokenizer, info: dict[str, Any], untouched: dict[str, Tensor] | None = None
+) -> dict[str, Any]:
     """What a checkpoint needs besides the state of training: each network's config, and what goes into its export."""
     configs = {part: asdict(config) for part, config in configs.items()}
-    return {"configs": configs, "tokenizer": tokenizer.to_str(), "info": info}
+    return {"configs": configs, "tokenizer": tokenizer.to_str(), "info": info, "untouched": untouched or {}}
 
 
 def _weights_of(part: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -2914,7 +3228,8 @@ def _read_network(path: Path, part: str | None) -> SavedModel:
     scores = [line for line in read_log(file.parent) if (line["step"], line["split"]) == (state["step"], "valid")]
     info = state["info"] | ({"scores": scores[-1]} if scores else {})
     pair = str(file) if len(state["configs"]) == 2 else None
-    return SavedModel(config, _weights_of(part, state["model"]), tokenizer, info, str(file), pair=pair)
+    untouched = state.get("untouched", {}) if part == next(iter(state["configs"])) else {}
+    return SavedModel(config, _weights_of(part, state["model"]), tokenizer, info, str(file), untouched, pair=pair)
 
 
 _FAULT = (
@@ -2935,7 +3250,7 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
 # ---- The run: resuming, logging, saving and stopping -----------------------------------------------------------------
 
 _START_FLAGS = ("backbone_path", "param_checkpoint", "init", "init_discriminator", "init_generator")
-_PACE_FLAGS = ("max_saved_ckpt", "save_interval", "log_interval", "eval_interval")  # free, but a resumed run keeps them
+_PACE_FLAGS = ("max_saved_ckpt", "keep_interval", "save_interval", "log_interval", "eval_interval")  # kept on resuming
 _HEADINGS = {"tokens_per_s": "tokens/s", "gen_accuracy": "accuracy", "disc_constant_loss": "constant"}
 OUTPUTS = re.compile(
     r"((test_)?(nbest_)?predictions(_mismatched)?\.jsonl?|(all_)?results\.json|submission(_mismatched)?\.tsv)"
@@ -3066,7 +3381,9 @@ class Run:
         then = defaults | saved
         if not self._args.global_batch_size:  # the saved one wins over one that follows from the number of processes
             now["global_batch_size"] = saved["global_batch_size"]
-        names = [name for name in now if name != "data" and then[name] != now[name]]
+        longer = (now["num_train_steps"] or 0) > (then["num_train_steps"] or math.inf)
+        grows = longer and then.get("lr_schedule") == "wsd"
+        names = [name for name in now if name not in ("data", "num_train_steps" * grows) and then[name] != now[name]]
         differences = [f"{name} = {then[name]}, and this command has {now[name]}" for name in names]
         if saved["data"] != now["data"]:
             differences.append(f"data = {saved['data']}, and this command has other training data")
@@ -3079,10 +3396,44 @@ class Run:
             command = self.state.get("command") or notes_of(self.folder).get("command")
             remedy = f"repeat its command: {command}" if command else "repeat the command that started it"
             remedy = "give it the inputs that it began with" if command == shlex.join(sys.argv) else remedy
+            if longer and then.get("lr_schedule") == "linear":
+                remedy += (
+                    f". To train further, give a new run --init {self.folder}; one with --lr_schedule wsd can grow"
+                )
             raise UserError(f"{self.folder} holds a run with {shown}. Choose another --output_dir, or {remedy}")
         if self.state.get("probes"):
             configs_in(self.state, self.folder)
         self.settings, self._start = now | saved, began or self._start
+        if grows:
+            self.settings["num_train_steps"], self.finished = now["num_train_steps"], False
+            self._leave_the_decay(then["num_train_steps"])
+
+    def _leave_the_decay(self, length: int) -> None:
+        """Go back to where the decay of the shorter run began. What came after moves to a folder of its own."""
+        files = list_checkpoints(self.folder)
+        later = [file for file in files if _step_of(file) > stable_steps(length)]
+        if not any(map(_is_sound, reversed(files[: len(files) - len(later)]))):
+            raise UserError(f"{self.folder} has no checkpoint from before its decay; restore one, or go on with --init")
+        wait_for_ranks()
+        if later and self._job.rank == 0:
+            (shorter := self.folder / f"length-{length}").mkdir(exist_ok=True)
+            write_text(shorter / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in read_log(self.folder)))
+            (self.folder / "FINISHED").unlink(missing_ok=True)
+            for path in [*self.folder.glob("model"), *later]:  # the newest last, so that a kill changes nothing
+                path.rename(shorter / path.name)
+            say(f"the end of the shorter run is now in {shorter}")
+        wait_for_ranks()
+        self.state = newest_state(self.folder)
+        self.saved_step = self.state["step"]
+
+    def _is_kept(self, step: int) -> bool:
+        """For good: a milestone, or the step from which a longer run would go on."""
+        starts_decay = self.settings.get("lr_schedule") == "wsd" and step == stable_steps(self._last)
+        return starts_decay or step % (self._args.keep_interval or math.inf) == 0
+
+    def is_due(self, step: int) -> bool:
+        """Whether this step gets a checkpoint."""
+        return step % self._args.save_interval == 0 or step == self._last or self._is_kept(step)
 
     def require_same_weights(self, model: nn.Module) -> None:
         if differing := self.state["model"].keys() ^ model.state_dict().keys():
@@ -3193,7 +3544,7 @@ class Run:
                 if self._step != step:
                     raise RuntimeError("each step of the loop must end with run.record(...)")
                 stop = job.should_stop()
-                if step > self.saved_step and (stop or step % self._args.save_interval == 0 or step == last):
+                if step > self.saved_step and (stop or self.is_due(step)):
                     self.save({"model": model.state_dict()} | optimizer.state_dict() | carried(), held_out())
                 if stop:
                     self.stop()
@@ -3311,7 +3662,7 @@ class Run:
             with atomic_write(self.folder / f"checkpoint-{self._step:07d}.pt") as file:
                 torch.save(state, file)
             for old in list_checkpoints(self.folder)[: -self._args.max_saved_ckpt]:
-                if _step_of(old) != self._health.get("healthy_step"):
+                if _step_of(old) != self._health.get("healthy_step") and not self._is_kept(_step_of(old)):
                     old.unlink()
         wait_for_ranks()  # a rank that left early could get the writer killed
         self.saved_step = self._step
@@ -3335,7 +3686,7 @@ class Run:
             tokenizer = parse_tokenizer(self._contents["tokenizer"], self.folder)
             weights = weights or _weights_of(part, self._model.state_dict())
             saved = SavedModel(_config_from(values, part), weights, tokenizer, self._info() | info)
-            save_model(self.folder / name, saved)
+            save_model(self.folder / name, replace(saved, others=self._contents["untouched"]))
         wait_for_ranks()  # they may read it next
 
     def finish(self, keep_checkpoints: bool = True) -> None:
@@ -3346,7 +3697,9 @@ class Run:
         self._require_own_folder()
         if not keep_checkpoints:
             with atomic_write(self.folder / _STUB) as file:
-                torch.save(newest_state(self.folder) | dict.fromkeys(["model", "optimizer", "probes"], {}), file)
+                torch.save(
+                    newest_state(self.folder) | dict.fromkeys(["model", "optimizer", "probes", "untouched"], {}), file
+                )
         write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
         for checkpoint in [] if keep_checkpoints else list_checkpoints(self.folder):
             checkpoint.unlink()

@@ -662,8 +662,9 @@ def _check_segmented(counts: Counter[str]) -> None:
 class RowBuilder:
     """The paper's way from lines to rows, except that what overflows a row opens the next one."""
 
-    def __init__(self, length: int, short_prob: float, special: m.SpecialIds, seed: str) -> None:
+    def __init__(self, length: int, short_prob: float, special: m.SpecialIds, seed: str, between: int = 1) -> None:
         self._length, self._short_prob, self._special = length, short_prob, special
+        self._between = between  # how many [SEP] part the two segments
         self._random = random.Random(seed)
         self._target = length
         self._lines: deque[_Line] = deque()
@@ -689,7 +690,9 @@ class RowBuilder:
                 break
             self._take(row)
         self._close(row)
-        if self._lines and len(row.ids) < self._length - 1:
+        if self._lines and len(row.ids) < self._length - self._between:
+            if self._between == 2:
+                self._close(row)
             while self._lines and len(row.ids) < self._length - 1:
                 self._take(row)
             self._close(row)
@@ -792,9 +795,9 @@ def write_shards(
     if args.stream:
         layout: dict[str, Any] = {"length": 1, "special_ids": {}, "end_of_line": _end_of_line(tokenizer)}
     else:
-        special = m.special_ids(tokenizer)
-        layout = {"length": args.max_seq_length, "special_ids": special._asdict()}
-        builders = {x: RowBuilder(args.max_seq_length, args.short_seq_prob, special, f"{args.seed} {x}") for x in files}
+        special, between, length = m.special_ids(tokenizer), len(m.separator(tokenizer)), args.max_seq_length
+        layout = {"length": length, "special_ids": special._asdict()}
+        builders = {x: RowBuilder(length, args.short_seq_prob, special, f"{args.seed} {x}", between) for x in files}
     length, pad, unknown = layout["length"], layout["special_ids"].get("pad", 0), m.unknown_id(tokenizer)
     dtype = np.dtype("<u2" if m.vocab_size(tokenizer) <= 2**16 else "<u4")
     writers = {split: _ShardWriter(folder / split, length, dtype.str, pad, args.whole_words) for split in files}

@@ -37,6 +37,7 @@ import model as m
 from model import PRESETS, Config, Job, Run, SavedModel, UserError, flag, mean_over, say
 
 _SCALE = m.number(float, "(0, 100]")
+_NO_OVERRIDE = ("vocab_size", "architecture")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +49,11 @@ class Settings(m.TrainingSettings):
     max_seq_length: int | None = flag(None, "only checked against the shards", m.COUNT, free=True, also="--max_seq_len")
 
     model_name: str = flag("small", "the preset of shape and schedule", list(PRESETS), group="the networks")
+    architecture: Literal["electra", "modernbert"] = flag("electra", "of new networks; a saved one keeps its own")
     recipe: Literal["paper", "fast"] = flag("paper", "fast learns far more from few tokens; it is tiny's default")
     config_overrides: str | None = flag(None, "changes to the shape, as hidden_size=512,num_hidden_layers=4")
     generator_units_scale: float = flag(None, "its width over the discriminator's (default: the preset's)", _SCALE)
-    generator_layers_scale: float = flag(1.0, "its depth over the discriminator's", _SCALE)
+    generator_layers_scale: float = flag(1.0, "its depth over the other's; 0.5 if cut from a masked LM", _SCALE)
     init: str | None = flag(None, "go on from this run, checkpoint, folder or hub name", free=True, metavar="MODEL")
     init_discriminator: str | None = flag(None, "the same, for the discriminator", free=True, metavar="MODEL")
     init_generator: str | None = flag(None, "the same, for the generator", free=True, metavar="MODEL")
@@ -67,6 +69,7 @@ class Settings(m.TrainingSettings):
 
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon has a higher default --lr", group="the optimiser")
     warmup_steps: int = flag(None, "steps of rising rate (default: the preset's, up to a tenth of the run)", m.WHOLE)
+    lr_schedule: Literal["linear", "wsd"] = flag("linear", "wsd decays only in the last fifth, so that a run can grow")
     wd: float = 0.01
 
     eval_interval: int = flag(1000, "steps between held-out evaluations", m.COUNT, free=True, group="the run")
@@ -105,7 +108,7 @@ def read_settings(argv: list[str] | None = None) -> Settings:
 
 def with_overrides(config: Config, text: str | None) -> Config:
     """The config with the changes of --config_overrides."""
-    kinds = {name: kind for name, kind in get_type_hints(type(config)).items() if name != "vocab_size"}
+    kinds = {name: kind for name, kind in get_type_hints(type(config)).items() if name not in _NO_OVERRIDE}
     changes = {}
     for item in re.split(r",(?![^([]*[)\]])", text) if text else []:  # at the commas outside brackets
         name, _, value = map(str.strip, item.partition("="))
@@ -114,6 +117,15 @@ def with_overrides(config: Config, text: str | None) -> Config:
         except (KeyError, ValueError, SyntaxError, TypeError):
             raise UserError(f"--config_overrides has {item!r}; write NAME=VALUE, with: {', '.join(kinds)}") from None
     return replace(config, **changes)
+
+
+def _new_shape(config: Config, architecture: str | None, overrides: str | None) -> Config:
+    if architecture != "modernbert":
+        return with_overrides(config, overrides)
+    if re.search("embedding_size|type_vocab_size", overrides or ""):
+        raise UserError("a ModernBERT has only word embeddings, as wide as its layers; drop that from the overrides")
+    config = with_overrides(m.ModernConfig.like(config), overrides)
+    return replace(config, embedding_size=config.hidden_size)
 
 
 def _read_value(text: str, annotation: Any) -> Any:
@@ -457,7 +469,7 @@ def build_model(args: Settings, corpus: Corpus, starts: dict[str, SavedModel], k
         _fill_from(starts, model, corpus)
     elif args.recipe == "fast":
         _give_head_start(model, corpus)
-    if args.recipe == "fast" and (not starts or _has_layout(model)):
+    if args.recipe == "fast" and (not starts or _has_layout(model, starts)):
         _hold_layout(model)
     return model
 
@@ -467,14 +479,20 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
     main_part = "generator" if args.objective == "mlm" else "discriminator"
     if main_part in starts and args.config_overrides:
         raise UserError(f"the shape comes from {starts[main_part].source}; drop --config_overrides")
-    config = replace(PRESETS[args.model_name].config, vocab_size=m.vocab_size(corpus.tokenizer))
-    config = starts[main_part].config if main_part in starts else with_overrides(config, args.config_overrides)
-    if config.type_vocab_size < 2:
-        raise UserError("rows have two segments; use a model with a type_vocab_size of 2 or more")
+    if main_part in starts:
+        config = starts[main_part].config
+    else:
+        config = _new_shape(PRESETS[args.model_name].config, args.architecture, args.config_overrides)
+        config = replace(config, vocab_size=m.vocab_size(corpus.tokenizer))
+        if min((saved.config.type_vocab_size for saved in starts.values()), default=2) < 2:
+            raise UserError("a new discriminator can't share those embeddings; give --init MODEL --objective electra")
+        if config.type_vocab_size < 2 and not config.modern:
+            raise UserError("rows have two segments; choose a type_vocab_size of 2 or more")
     configs = {main_part: config}
     if "generator" in starts:
         configs["generator"] = starts["generator"].config
-        if scales := {"generator_units_scale", "generator_layers_scale"} & {*args.given}:
+        scales = {"generator_units_scale", "generator_layers_scale"} & {*args.given}
+        if scales and "layers" not in starts["generator"].info:
             raise UserError(f"the generator's shape comes from {starts['generator'].source}; drop --{min(scales)}")
     elif args.objective == "electra":
         configs["generator"] = config.generator(args.generator_units_scale, args.generator_layers_scale)
@@ -482,7 +500,7 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
     # The tables are shared, so a saved network dictates their shape to a new one. Positions grow to fit the rows.
     donors = [saved.config for saved in starts.values()] or [config]
     shared = {name: getattr(donors[0], name) for name in ("vocab_size", "embedding_size", "type_vocab_size")}
-    if any(getattr(donor, name) != value for donor in donors for name, value in shared.items()):
+    if any(getattr(x, name) != getattr(donors[0], name) for x in donors for name in [*shared, "modern"]):
         raise UserError(
             "--init_generator and --init_discriminator can't share embeddings, as their tables differ in "
             "size; give a pair that was trained together, or only one of them"
@@ -494,6 +512,9 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
 
 # ---- Going on from a saved model -------------------------------------------------------------------------------------
 
+_AS_PUBLISHED: dict[str, Any] = dict.fromkeys(["roberta", "xlm-roberta", "camembert"], {"adam_betas": (0.9, 0.98)})
+_AS_PUBLISHED["modernbert"] = {"adam_betas": (0.9, 0.98), "mask_prob": 0.3}
+
 
 def _load_starts(args: Settings) -> dict[str, SavedModel]:
     """The networks that the --init flags name. A run, or an export of both networks, gives both."""
@@ -501,17 +522,34 @@ def _load_starts(args: Settings) -> dict[str, SavedModel]:
     starts = {part: m.load_model(source, part) for part, source in named.items() if source}
     if args.init:
         saved = m.load_model(args.init)
-        starts = {"generator" if saved.has("lm_") and "objective" not in args.given else "discriminator": saved}
+        starts = {"generator" if saved.has("lm_bias") and "objective" not in args.given else "discriminator": saved}
     if len(starts) == 1:
         [saved] = starts.values()
         if args.objective == "mlm":
             return {"generator": saved}
         if saved.pair:
             return {part: m.load_model(saved.pair, part) for part in named}
+        if "discriminator" in starts and saved.has("lm_bias") and "generator_units_scale" not in args.given:
+            scale = args.generator_layers_scale if "generator_layers_scale" in args.given else 0.5
+            starts["generator"] = _with_fewer_layers(saved, scale)
     return starts
 
 
-def _going_on(args: Settings, starts: dict[str, SavedModel]) -> Settings:
+def _with_fewer_layers(saved: SavedModel, scale: float) -> SavedModel:
+    """A generator that can guess from the first step. A post-LayerNorm head reads only the last layer well."""
+    depth = saved.config.num_hidden_layers
+    if (count := max(1, round(depth * scale))) > depth:
+        raise UserError(f"the generator is cut from {saved.source}; give a --generator_layers_scale of at most 1")
+    layers = [*range(count - 1), count - 1 if saved.config.modern else depth - 1]
+    weights = {name: x for name, x in saved.weights.items() if not name.startswith("encoder.layers.")}
+    for i, layer in enumerate(layers):
+        old = f"encoder.layers.{layer}."
+        weights |= {n.replace(old, f"encoder.layers.{i}."): x for n, x in saved.weights.items() if n.startswith(old)}
+    config, info = replace(saved.config, num_hidden_layers=count), saved.info | {"layers": layers}
+    return replace(saved, config=config, weights=weights, info=info, others={})
+
+
+def _going_on(args: Settings, starts: dict[str, SavedModel], corpus: Corpus) -> Settings:
     """Defaults that suit the saved model: its own run's settings if it has them, and a rate that doesn't undo it."""
     saved, given = next(iter(starts.values())), {name: getattr(args, name) for name in args.given}
     then = saved.info.get("settings", {})
@@ -526,12 +564,18 @@ def _going_on(args: Settings, starts: dict[str, SavedModel]) -> Settings:
         kept |= m.with_tuples({name: x for name, x in then.items() if name not in anew})
     if args.init and "discriminator" not in starts:
         kept["objective"] = "mlm"
+    kept["architecture"] = "modernbert" if saved.config.modern else "electra"
+    if given.get("architecture", kept["architecture"]) != kept["architecture"]:
+        raise UserError(f"{saved.source} has another architecture than --architecture or --variant means; drop one")
+    if not then and saved.config.architecture != "electra":  # someone else's masked LM goes on as its makers trained it
+        kept |= _AS_PUBLISHED.get(saved.config.architecture, {})
+        rows = args.global_batch_size or PRESETS[given.get("model_name", kept["model_name"])].global_batch_size
+        kept["num_train_steps"] = math.ceil(3 * corpus.train.rows / rows)
     kept["seed"] = (then.get("seed", -1) + 1) % 2**32  # or it would read the same rows under the same masks again
     values = with_preset(kept | given)
     if "lr" not in given:  # where its own schedule stood, but at least a tenth of the peak
-        left = (
-            m.learning_rate(saved.info["steps"], 1, then["warmup_steps"], then["num_train_steps"]) if same_kind else 0
-        )
+        schedule = [then[name] for name in ("warmup_steps", "num_train_steps", "lr_schedule") if name in then]
+        left = m.learning_rate(saved.info["steps"], 1, *schedule) if same_kind else 0
         values["lr"] = float(f"{(then if same_kind else values)['lr'] * max(0.1, left):.3g}")
     args = type(args)(**values, given=args.given)
     changes = [f"{name} {x} (was {then[name]})" for name, x in m.recipe_of(args).items() if x != then.get(name, x)]
@@ -542,9 +586,10 @@ def _going_on(args: Settings, starts: dict[str, SavedModel]) -> Settings:
 def _with_new_tokens(saved: SavedModel, corpus: Corpus, part: str) -> SavedModel:
     """A token that the shards' tokenizer adds starts from the mean of the pieces that spelt it before."""
     known = saved.tokenizer.get_vocab()
-    if not known.items() <= corpus.tokenizer.get_vocab().items():
+    same_rows = m.separator(saved.tokenizer) == m.separator(corpus.tokenizer)
+    if not (known.items() <= corpus.tokenizer.get_vocab().items() and same_rows):
         raise UserError(
-            f"{saved.source} has another vocabulary than the shards; make them with its tokenizer.json, to "
+            f"{saved.source} has another vocabulary or layout than the shards; make them with its tokenizer.json, to "
             "which you may add tokens, through prepare_data.py --tokenizer"
         )
     new = {i: token for token, i in corpus.tokenizer.get_vocab().items() if token not in known}
@@ -563,20 +608,21 @@ def _with_new_tokens(saved: SavedModel, corpus: Corpus, part: str) -> SavedModel
 
 def _fill_from(starts: dict[str, SavedModel], model: Electra, corpus: Corpus) -> None:
     """Say what stays new. Without training to follow, nothing may: the scores would be of no trained model."""
-    new = []
+    new, sizes = [], {part: config.flops(1) for part, config in model.configs.items()}
+    starts = {part: x for part, x in starts.items() if x.config.flops(1) == sizes.get(part)}  # a variant may differ
     for part in reversed(model.configs):  # the discriminator comes last, so its embeddings win
         if part not in starts:
             new.append(f"{part}: new weights, apart from the shared embeddings")
             continue
         saved, network = _with_new_tokens(starts[part], corpus, part), model.get_submodule(part)
         name = "encoder.embeddings.position.weight"
-        table, known = network.get_parameter(name).detach(), saved.weights[name]
-        if len(known) < len(table):
+        if name in saved.weights and len(known := saved.weights[name]) < len(table := network.state_dict()[name]):
             new.append(f"{part}: positions {len(known)} to {len(table) - 1} are new")
             saved = replace(saved, weights=saved.weights | {name: _with_more_positions(known, table)})
         if names := saved.load_into(network):
             new.append(f"{part}: new weights: {', '.join(names)}")
-        say(f"{part}: from {saved.source}")
+        cut = f"the head and the layers {saved.info['layers']} of " if "layers" in saved.info else ""
+        say(f"{part}: from {cut}{saved.source}")
     if len(starts) == 2:
         own = starts["generator"].weights["encoder.embeddings.word.weight"]
         if not torch.equal(own, model.generator.encoder.embeddings.word.weight[: len(own)]):
@@ -595,7 +641,8 @@ _WORD_RATE = 6.0  # times that of Adam's other weights, since word vectors start
 
 def _fast_defaults(preset: m.Preset, given: dict[str, Any]) -> dict[str, Any]:
     config = replace(preset.config, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    config, optimizer = with_overrides(config, given.get("config_overrides")), given.get("optimizer", "muon")
+    config = _new_shape(config, given.get("architecture"), given.get("config_overrides"))
+    optimizer = given.get("optimizer", "muon")
     defaults = {"recipe": "fast", "optimizer": optimizer, "adam_betas": (0.9, 0.98), "wd": 0.1, "disc_weight": 20.0}
     defaults["hidden_dropout_prob"] = config.hidden_dropout_prob
     defaults["attention_dropout_prob"] = config.attention_probs_dropout_prob
@@ -617,18 +664,20 @@ def _position_units(model: Electra) -> int:
 
 def _tables(model: Electra, name: str) -> list[Tensor]:
     """Every table of words, positions or segments, whether the networks share them or not."""
-    embeddings = [module for module in model.modules() if isinstance(module, m.Embeddings)]
+    embeddings = [module for module in model.modules() if isinstance(module, m.Embeddings) and hasattr(module, name)]
     return list(dict.fromkeys(table for module in embeddings for table in getattr(module, name).parameters()))
 
 
-def _has_layout(model: Electra) -> bool:
+def _has_layout(model: Electra, starts: dict[str, SavedModel]) -> bool:
     """Whether the weights come from a run that held it."""
+    if model.config.modern:
+        return all(saved.info.get("large_words") for saved in starts.values())
     return not any(table[:, : _position_units(model) + 1].any() for table in _tables(model, "word"))
 
 
 def _hold_layout(model: Electra) -> None:
     """Positions and segments never change, and words stay out of their units."""
-    kept = _position_units(model) + 1
+    kept = 0 if model.config.modern else _position_units(model) + 1
     for table in _tables(model, "position") + _tables(model, "segment"):
         table.requires_grad_(False)
     for table in _tables(model, "word"):
@@ -653,17 +702,22 @@ def _with_more_positions(known: Tensor, table: Tensor) -> Tensor:
 @torch.no_grad()
 def _give_head_start(model: Electra, corpus: Corpus) -> None:
     """Initial values that do what a new network would spend thousands of steps finding."""
-    generator, units = model.generator, _position_units(model)
+    generator = model.generator
+    for table in _tables(model, "word"):
+        table.mul_(10)
+    generator.lm_norm.weight.fill_(3.4 / math.sqrt(model.config.embedding_size))  # or such words would drown the bias
+    counts = corpus.token_counts(len(generator.lm_bias)) + 1
+    generator.lm_bias.copy_((counts / counts.sum()).log())
+    if model.config.modern:
+        return say("ModernBERT has no table of positions or segments, so the fast recipe sets no layout and no heads")
+    units = _position_units(model)
     frequencies = 0.9 * math.pi * max(200, corpus.length / 2) ** -torch.linspace(0, 1, units // 2)
     for table in filter(torch.any, _tables(model, "position")):  # one that starts at 0 is a correction to another
         table.copy_(_sinusoids(frequencies, table))
     for table in filter(torch.any, _tables(model, "segment")):
         table.zero_()[:2, units] = torch.tensor([-0.3, 0.3])
     for table in _tables(model, "word"):
-        table.mul_(10)[:, : units + 1] = 0
-    generator.lm_norm.weight.fill_(3.4 / math.sqrt(model.config.embedding_size))  # or such words would drown the bias
-    counts = corpus.token_counts(len(generator.lm_bias)) + 1
-    generator.lm_bias.copy_((counts / counts.sum()).log())
+        table[:, : units + 1] = 0
     _aim_at_neighbours(generator.encoder, frequencies)
     if model.discriminator is not None:
         _aim_at_neighbours(model.discriminator.encoder, frequencies)
@@ -934,7 +988,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
                 stop = job.should_stop()
                 if step == last:
                     corpus.verified()
-                if step % args.save_interval == 0 or step == last:
+                if run.is_due(step):
                     save(step)
                 if not stop:
                     stop = _evaluate_if_due(model, corpus, step, micro, job, run)
@@ -943,7 +997,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
                     run.stop()
                 if step < last:
                     job.seed_dropout(step)
-                    lr = m.learning_rate(step, args.lr, args.warmup_steps, last)
+                    lr = m.learning_rate(step, args.lr, args.warmup_steps, last, args.lr_schedule)
                     metrics = take_step(*step_inputs(corpus, step, lr, size, micro, job))
                     norm, tokens = metrics.pop("grad_norm"), metrics.pop("tokens")
                     if line := run.record(metrics, lr, norm, tokens, tokens * flops):
@@ -1037,8 +1091,10 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
     if names and not args.do_train and state.get("start", {}).get("names", names) != names:
         raise UserError(f"{args.output_dir} holds a run from another model; to score this one, give another folder")
     starts = {} if state else _load_starts(args)
-    args = _going_on(args, starts) if starts else m.as_begun(args, state, "pretrain_electra")
-    corpus, job, rows = Corpus(args), Job(args), PRESETS[args.model_name].global_batch_size
+    args = m.as_begun(args, state, "pretrain_electra")
+    corpus = Corpus(args)
+    args = _going_on(args, starts, corpus) if starts else args
+    job, rows = Job(args), PRESETS[args.model_name].global_batch_size
     if state:
         configs = m.configs_in(state, args.output_dir)
         model = kind({part: m.with_dropout(config, args) for part, config in configs.items()}, args)
@@ -1061,11 +1117,12 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
     with _dry_run(model, corpus, job) if args.dry_run else nullcontext():
         run = Run.open(job, "pretrain_electra", corpus.train.fingerprint, rows, cpu_bfloat16=True, start=start)
         if run.finished:
-            return say(f"{run.folder} is finished, at step {run.saved_step}. To train further: --init {run.folder}")
+            further = "a larger --num_train_steps" if args.lr_schedule == "wsd" else f"--init {run.folder}"
+            return say(f"{run.folder} is finished, at step {run.saved_step}. To train further: {further}")
         if state:
             run.require_same_weights(model)
             had_frozen_weights = len(state["optimizer"]) < len(list(model.parameters()))
-            if args.recipe == "fast" and had_frozen_weights:
+            if args.recipe == "fast" and (had_frozen_weights or state["info"].get("large_words")):
                 _hold_layout(model)
         train(model.to(job.device), corpus, job, run, _contents(model, corpus, starts, state))
         run.finish()
@@ -1076,11 +1133,12 @@ def _contents(model: Electra, corpus: Corpus, starts: dict[str, SavedModel], sta
     """What the checkpoints say of the model."""
     lengths = [corpus.length, *(saved.info.get("trained_length", 512) for saved in starts.values())]
     info = {"trained_length": max(lengths), "hub_model": m.hub_origin(starts.values()), "continued": bool(starts)}
-    configs = model.configs
-    if model.args.recipe == "fast":  # it trains without dropout, but whoever fine-tunes its export should get the usual
+    configs, info["large_words"] = model.configs, bool(model.rates)
+    untouched = next((starts[part].untouched() for part in list(configs)[:1] if part in starts), state.get("untouched"))
+    if model.args.recipe == "fast" and not model.config.modern:  # whoever fine-tunes it should get the usual dropout
         usual: dict[str, Any] = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
         configs = {part: replace(config, **usual) for part, config in configs.items()}
-    return m.checkpoint_contents(configs, corpus.tokenizer, state.get("info", info))
+    return m.checkpoint_contents(configs, corpus.tokenizer, state.get("info", info), untouched)
 
 
 @contextmanager
@@ -1111,6 +1169,7 @@ def _dry_run(model: Electra, corpus: Corpus, job: Job) -> Iterator[None]:
     hours = seconds * (steps + evaluated / rows / 3) / 3600  # a forward pass is a third of a step
     peak = torch.cuda.max_memory_reserved() if job.cuda else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     kept = min(args.max_saved_ckpt + 1, math.ceil(steps / args.save_interval))  # one is written before another goes
+    kept += steps // (args.keep_interval or steps + 1) + (args.lr_schedule == "wsd")
     free = shutil.disk_usage(parent).free
     flops = steps * tokens * model.flops_per_token(corpus.length, args.mask_prob)
     say(f"the run: {steps * tokens:,.0f} tokens, {steps * rows / corpus.train.rows:.3g} epochs, {flops:.2e} FLOPs")

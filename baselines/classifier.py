@@ -11,15 +11,18 @@ from torch import Tensor, nn
 
 import model as m
 
-LAST_LAYERS = {"paper": "head", "bert": "classifier", "electra": "classifier.out_proj"}
+# The paper's head, and each of transformers' under the name of its architecture.
+LAST_LAYERS = {"paper": "head"} | dict.fromkeys(["bert", "distilbert", "modernbert"], "classifier")
+LAST_LAYERS |= dict.fromkeys(["electra", "roberta", "xlm-roberta", "camembert"], "classifier.out_proj")
+_SMALL = 2**-12  # tanh is as good as linear on states that are scaled by this
 
 
-class Classifier(nn.Module):
-    """Logits [rows, outputs] from the state at [CLS], by the paper's head or by transformers' for BERT or ELECTRA."""
+class Classifier(m.Network):
+    """Logits [rows, outputs] from the state at [CLS], or in some ModernBERTs from the mean state."""
 
     def __init__(self, config: m.Config, head: str, outputs: int, p: float) -> None:
-        super().__init__()
-        self.encoder, self.kind, self.p = m.Encoder(config), head, p
+        super().__init__(config)
+        self.kind, self.p = head, p
         self.packed = False  # whether training skips the padding
         hidden = config.hidden_size
         if head == "paper":
@@ -27,29 +30,41 @@ class Classifier(nn.Module):
         elif head == "bert":
             self.pooler = nn.ModuleDict({"dense": m.linear(hidden, hidden)})
             self.classifier: Any = m.linear(hidden, outputs)
+        elif head == "distilbert":
+            self.pre_classifier, self.classifier = m.linear(hidden, hidden), m.linear(hidden, outputs)
+        elif head == "modernbert":
+            self.classifier = m.linear(hidden, outputs, lambda weight: m.truncated_normal(weight, hidden**-0.5))
         else:
             self.classifier = nn.ModuleDict({"dense": m.linear(hidden, hidden), "out_proj": m.linear(hidden, outputs)})
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
+        config = self.encoder.config
         if self.packed and self.training:
-            x = packing.states(self.encoder, ids, segments, real, first_only=True)[:, 0]
+            x = packing.states(self.encoder, ids, segments, real, first_only=not config.modern)
         else:
-            x = self.encoder(ids, segments, real)[:, 0]
+            x = self.encoder(ids, segments, real)
+        by_mean = getattr(config, "classifier_pooling", "cls") == "mean"
+        x = (x * real[..., None]).sum(1) / real.sum(1, keepdim=True) if by_mean else x[:, 0]
         p = self.p * self.training
         if self.kind == "paper":
             return self.head(m.dropout(x, p)).float()
         if self.kind == "bert":
-            return self.classifier(m.dropout(self.pooler["dense"](x).tanh(), p)).float()
-        x = F.gelu(self.classifier["dense"](m.dropout(x, p)))
-        return self.classifier["out_proj"](m.dropout(x, p)).float()
+            x = self.pooler["dense"](x).tanh()
+        elif self.kind == "distilbert":
+            x = self.pre_classifier(x).relu()
+        elif self.kind == "modernbert":
+            x = self.transform(x)
+        else:
+            x = (F.gelu if self.kind == "electra" else torch.tanh)(self.classifier["dense"](m.dropout(x, p)))
+        return self.get_submodule(LAST_LAYERS[self.kind])(m.dropout(x, p)).float()
 
 
-def for_transformers(head: str, labels: Sequence[Any]) -> dict[str, Any]:
+def for_transformers(architecture: str, labels: Sequence[Any]) -> dict[str, Any]:
     """Its entries in config.json."""
-    names, family = [str(label) for label in labels] or ["score"], "bert" if head == "bert" else "electra"
+    names = [str(label) for label in labels] or ["score"]
     return {
-        "model_type": family,
-        "architectures": [f"{family.title()}ForSequenceClassification"],
+        "model_type": architecture,
+        "architectures": [f"{m.FAMILIES[architecture].title}ForSequenceClassification"],
         "problem_type": "single_label_classification" if labels else "regression",
         "id2label": dict(enumerate(names)),
         "label2id": {name: i for i, name in enumerate(names)},
@@ -64,8 +79,11 @@ def exported(model: Classifier, scale: float, shift: float) -> dict[str, Tensor]
     if model.kind != "paper":
         return weights | {f"{last}.weight": weight, f"{last}.bias": bias}
 
-    # ELECTRA's head there is a linear map, GELU and a linear map, which can hold the paper's single map.
+    # The heads there are two linear maps, with tanh or GELU between them. Both can hold the paper's single map.
     outputs, hidden = weight.shape
+    if model.encoder.config.architecture == "bert":
+        weights |= {"pooler.dense.weight": _SMALL * torch.eye(hidden), "pooler.dense.bias": torch.zeros(hidden)}
+        return weights | {"classifier.weight": weight / _SMALL, "classifier.bias": bias}
     if 2 * outputs <= hidden:  # gelu(z) - gelu(-z) = z
         spare, identity = hidden - 2 * outputs, torch.eye(outputs).to(weight)
         inner, lift = F.pad(torch.cat([weight, -weight]), (0, 0, 0, spare)), 0.0
@@ -85,7 +103,10 @@ def as_trained(saved: m.SavedModel) -> m.SavedModel:
     if "shift" not in info or not saved.described:
         return saved
     last = LAST_LAYERS[info["head"]]
-    if info["head"] == "paper":
+    if info["head"] == "paper" and saved.config.architecture == "bert":
+        others = {name: x for name, x in others.items() if not name.startswith("pooler.")}
+        others |= {"head.weight": others.pop("classifier.weight") * _SMALL, "head.bias": others.pop("classifier.bias")}
+    elif info["head"] == "paper":
         inner, lift, outer, bias = (
             others.pop(f"classifier.{name}").double()
             for name in ("dense.weight", "dense.bias", "out_proj.weight", "out_proj.bias")
@@ -94,4 +115,4 @@ def as_trained(saved: m.SavedModel) -> m.SavedModel:
         others |= {"head.weight": weight.float(), "head.bias": (bias + outer @ lift).float()}
     others[f"{last}.weight"] = others[f"{last}.weight"] / info["scale"]
     others[f"{last}.bias"] = (others[f"{last}.bias"] - info["shift"]) / info["scale"]
-    return replace(saved, weights=others, others={})
+    return replace(saved, weights={}, others=others)

@@ -93,16 +93,17 @@ def make_rows(
     examples: Iterable[Example], targets: Iterable[float], tokenizer: Tokenizer, path: object, args: Settings
 ) -> Iterator[Row]:
     """A pair that is too long loses tokens from its longer side, and from the second on a tie."""
-    special, cut = m.special_ids(tokenizer), 0
+    special, separator, cut = m.special_ids(tokenizer), m.separator(tokenizer), 0
     texts = (text for example in examples for text in (*example.texts, "")[:2])
     encodings = finetune_squad.encode(texts, tokenizer, path, args)
-    for place, (first, second, target) in enumerate(zip(encodings, encodings, targets, strict=False)):
-        a, b = first.ids, second.ids
-        room = args.max_seq_length - (3 if b else 2)
+    for place, (one, other, target) in enumerate(zip(encodings, encodings, targets, strict=False)):
+        a, b = one.ids, other.ids
+        room = args.max_seq_length - 2 - len(separator) * bool(b)
         cut += len(a) + len(b) > room
         a = a[: max(room - len(b), math.ceil(room / 2))]
-        ids = [special.cls, *a, special.sep] + ([*b[: room - len(a)], special.sep] if b else [])
-        yield Row(ids, len(a) + 2, len(ids), place, float(target))
+        first = [special.cls, *a, *(separator if b else [special.sep])]
+        ids = first + ([*b[: room - len(a)], special.sep] if b else [])
+        yield Row(ids, len(first), len(ids), place, float(target))
     if cut:
         say(f"{path}: {cut:,} of {place + 1:,} rows are cut to --max_seq_length {args.max_seq_length}")
 
@@ -123,15 +124,15 @@ def collate(rows: list[Row], job: m.Job) -> list[Tensor]:
 
 def _foreign_head(saved: m.SavedModel) -> dict[str, Any]:
     """What a classifier that transformers trained says of its head."""
-    heads = [head for head, last in classifier.LAST_LAYERS.items() if f"{last}.weight" in saved.others]
-    if not heads or "SequenceClassification" not in str(saved.described.get("architectures")):
+    head = saved.config.architecture
+    last = saved.others.get(f"{classifier.LAST_LAYERS[head]}.weight")
+    if last is None or "SequenceClassification" not in str(saved.described.get("architectures")):
         raise UserError(f"{saved.source} is no fine-tuned classifier; give it as --backbone_path, with --train_file")
-    outputs = len(saved.others[f"{classifier.LAST_LAYERS[heads[0]]}.weight"])
-    names = saved.described.get("id2label", {})
+    outputs, names = len(last), saved.described.get("id2label", {})
     labels = [names.get(str(i), f"LABEL_{i}").removeprefix("LABEL_") for i in range(outputs)]
     several = saved.described.get("problem_type") == "multi_label_classification"
     is_regression = outputs == 1 and not several
-    return {"head": heads[0], "labels": [] if is_regression else labels, "scale": 1, "shift": 0, "several": several}
+    return {"head": head, "labels": [] if is_regression else labels, "scale": 1, "shift": 0, "several": several}
 
 
 def _own_head(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
@@ -166,9 +167,10 @@ def _own_head(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
 
 
 def _new_head(saved: m.SavedModel, training: list[Example], path: Path, args: Settings) -> dict[str, Any]:
-    head = "paper" if args.recipe == "paper" else "bert" if saved.described.get("model_type") == "bert" else "electra"
+    head = saved.config.architecture
+    head = "paper" if args.recipe == "paper" and head in ("electra", "bert") else head  # the others keep their own
     if args.task:
-        scale = 5 if (args.task, head) == ("sts-b", "paper") else 1
+        scale = 5 if (args.task, args.recipe) == ("sts-b", "paper") else 1
         return {"head": head, "labels": list(TASKS[args.task].labels), "scale": scale, "shift": 0}
     if args.regression:  # it learns standard scores, so that the targets' scale makes no difference
         targets = np.array(class_labels.with_targets(training, [], path)[1])
@@ -213,14 +215,13 @@ class Classification(finetune_squad.Task):
         label_column = args.label_column or own.get("label_column") or "label"
         examples = self._read(label_column)
         labelling.check_predict_file(self._new_examples, job)
-        if saved.config.type_vocab_size < 2 and len(self.texts) > 1:
-            raise UserError(f"{saved.source} has one token type, and pairs need two; use another model")
 
         head = _own_head(saved, args) if has_head else _new_head(saved, examples["train"], self.files["train"], args)
         self.labels, self.scale, self.shift = head["labels"], head["scale"], head["shift"]
         self.several, self.names = head.pop("several", False), [str(label) for label in self.labels]
+        architecture = saved.config.architecture if head["head"] == "paper" else head["head"]
         self.info = head | {"text_columns": list(self.texts), "label_column": label_column}
-        self.info["transformers"] = classifier.for_transformers(head["head"], self.labels)
+        self.info["transformers"] = classifier.for_transformers(architecture, self.labels)
         self.facts = labelling.facts(args.task or ("classification" if self.labels else "regression"), saved, args)
         self.metric = TASKS[args.task].metrics[0] if args.task else "f1" if self.labels else "pearson"
         self.summed, self.bias_correction = args.recipe == "paper", args.recipe != "paper"
@@ -236,8 +237,9 @@ class Classification(finetune_squad.Task):
             self._prepare_training(examples["train"])
 
         config = m.with_dropout(saved.config, args)
-        p = 0.1 if head["head"] == "paper" and args.hidden_dropout_prob is None else config.hidden_dropout_prob
-        saved = classifier.as_trained(saved) if has_head else labelling.without_head(saved, ("head.", "classifier."))
+        choices = args.hidden_dropout_prob, 0.1 if head["head"] == "paper" else config.classifier_dropout
+        p = next((p for p in choices if p is not None), config.hidden_dropout_prob)
+        saved = classifier.as_trained(saved) if has_head else labelling.without_head(saved)
         model = classifier.Classifier(config, head["head"], len(self.labels) or 1, p)
         self.model = finetune_squad.fill(model, saved, job)
         self.model.packed = args.do_train and packing.may_pack(self.model.encoder, job)

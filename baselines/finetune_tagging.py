@@ -77,6 +77,14 @@ def make_rows(
     return [Row([special.cls, *ids, special.sep], [-1, *x, -1], len(ids) + 2, i) for i, (ids, x) in enumerate(parts)]
 
 
+def _put_a_space_first(tokenizer: Tokenizer) -> None:
+    """In byte-level BPE the space before a word is part of it, so words that come already split need one."""
+    splitter: Any = tokenizer.pre_tokenizer
+    if isinstance(splitter, pre_tokenizers.ByteLevel):
+        splitter.add_prefix_space = True
+        tokenizer.pre_tokenizer = splitter
+
+
 def pieces_of(
     sentences: Iterable[Sentence], tokenizer: Tokenizer, path: Path, args: Settings
 ) -> Iterator[list[list[int]]]:
@@ -118,22 +126,22 @@ def offsets_of(sentence: Sentence, by_character: bool) -> tuple[str, list[tuple[
 # ---- The model and its tags ------------------------------------------------------------------------------------------
 
 
-class Tagger(nn.Module):
+class Tagger(m.Network):
     def __init__(self, config: m.Config, labels: int) -> None:
-        super().__init__()
-        self.encoder = m.Encoder(config)
+        super().__init__(config)
         self.classifier = m.linear(config.hidden_size, labels, nn.init.xavier_uniform_)
         self.packed = False  # whether training skips the padding
 
     def forward(self, ids: Tensor, real: Tensor) -> Tensor:
         rows = ids, torch.zeros_like(ids), real
         x = packing.states(self.encoder, *rows) if self.packed and self.training else self.encoder(*rows)
-        return self.classifier(x).float()  # [rows, length, labels]
+        return self.classifier(self.transform(x)).float()  # [rows, length, labels]
 
     def use_only_type(self, segment: int) -> None:
         """The paper gives every token type 1, and transformers' tokenizers type 0. With equal vectors, both agree."""
-        table = self.encoder.embeddings.segment.weight.detach()
-        table.copy_(table[min(segment, len(table) - 1)].clone())
+        if self.encoder.config.type_vocab_size > 1:
+            table = self.encoder.embeddings.segment.weight.detach()
+            table.copy_(table[segment].clone())
 
 
 def _own_tags(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
@@ -207,6 +215,8 @@ class Tagging(finetune_squad.Task):
         args = m.with_defaults(args, {"outside_tag": saved.info.get("outside_tag") if has_head else None})
         job.args = args = finetune_squad.with_paper_rates(args, saved.config)
         self.job, self.tokenizer, self.special = job, saved.tokenizer, m.special_ids(saved.tokenizer)
+        if not (has_head and "scheme" in saved.info):  # our own tagger's tokenizer is as it was trained with
+            _put_a_space_first(saved.tokenizer)
         training, dev = self._read(args.train_file), self._read(args.dev_file if args.do_eval else None)
 
         own = _own_tags(saved, args) if has_head else {}
@@ -226,7 +236,7 @@ class Tagging(finetune_squad.Task):
             self._prepare_scoring(training)
         labelling.check_predict_file(self._new_sentences, job)
 
-        saved = saved if has_head else labelling.without_head(saved, ("classifier.",))
+        saved = saved if has_head else labelling.without_head(saved)
         if args.do_train:
             saved = self._prepare_training(training, saved)
         self.model = finetune_squad.fill(Tagger(m.with_dropout(saved.config, args), len(self.labels)), saved, job)
@@ -290,7 +300,8 @@ class Tagging(finetune_squad.Task):
         self.chance = (math.log(len(self.labels)) + 1) * (1 if self.weights is None else float(self.weights.max()))
         names = [tag_spans.in_bio(label) for label in self.labels] if self.spelling else self.labels
         names = {"id2label": dict(enumerate(names)), "label2id": {name: names.index(name) for name in names}}
-        self.info["transformers"] = names | {"architectures": ["ElectraForTokenClassification"]}
+        title = m.FAMILIES[saved.config.architecture].title
+        self.info["transformers"] = names | {"architectures": [f"{title}ForTokenClassification"]}
         return saved
 
     def _with_tag(self, saved: m.SavedModel, tag: str, where: str) -> m.SavedModel:
@@ -301,7 +312,7 @@ class Tagging(finetune_squad.Task):
         self.labels = self.info["labels"] = [*self.labels, tag]
         weights = saved.others | saved.weights
         grown = {name: torch.cat([x, x[kin[:1]]]) for name, x in weights.items() if name.startswith("classifier.")}
-        return replace(saved, weights=weights | grown, others={})
+        return replace(saved, weights={}, others=weights | grown)
 
     def losses(self, network: nn.Module, rows: list[Row]) -> tuple[Tensor, Tensor]:
         ids, real, targets = collate(rows, self.job)
@@ -311,7 +322,7 @@ class Tagging(finetune_squad.Task):
 
     def exported(self) -> dict[str, Tensor]:
         weights, name = self.model.state_dict(), "encoder.embeddings.segment.weight"
-        return weights | {name: weights[name][:1].expand_as(weights[name])}
+        return weights | ({name: weights[name][:1].expand_as(weights[name])} if name in weights else {})
 
     def _predict(self, rows: list[Row]) -> list[list[tuple[int, float]]]:
         """Each word's class and its probability."""

@@ -145,8 +145,9 @@ def facts(task: str, saved: m.SavedModel, args: Any) -> dict[str, Any]:
     return {"task": task, "backbone": backbone, "lr": run.get("lr"), "seed": run.get("seed")}
 
 
-def without_head(saved: m.SavedModel, modules: tuple[str, ...]) -> m.SavedModel:
-    """A backbone may itself be a classifier or a tagger, of other labels."""
+def without_head(saved: m.SavedModel) -> m.SavedModel:
+    """A backbone may itself be a classifier or a tagger. A BERT with the paper's head has that in its pooler too."""
+    modules = ("head.", "classifier.", "pre_classifier.", *["pooler."] * (saved.info.get("head") == "paper"))
     weights = {name: x for name, x in saved.weights.items() if not name.startswith(modules)}
     others = {name: x for name, x in saved.others.items() if not name.startswith(modules)}
     if saved.has(*modules):

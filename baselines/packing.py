@@ -22,7 +22,8 @@ def may_pack(encoder: m.Encoder, job: m.Job) -> bool:
         weights = [weight for weight in twin.parameters() if weight.requires_grad]
         plain = twin(ids, segments, real)
         m.require_same(states(twin, ids, segments, real)[real], plain[real], weights)
-        m.require_same(states(twin, ids, segments, real, first_only=True), plain[:, :1], weights)
+        if not twin.config.modern:
+            m.require_same(states(twin, ids, segments, real, first_only=True), plain[:, :1], weights)
 
     return not (job.cuda or job.args.compile) and job.agrees("skipping the padding", compare)
 
@@ -34,33 +35,42 @@ def states(encoder: Any, ids: Tensor, segments: Tensor, real: Tensor, first_only
     x = F.pad(x.flatten(0, 1).index_select(0, places), (0, 0, 0, biases[-1].numel()))[None]
     layers = list(encoder.layers)
     for layer in layers[:-1] if first_only else layers:
-        x = _call(layer, x, biases, partial(_attend_by_block, layer.attend))
+        x = _call(layer, x, biases, partial(_attend_by_block, getattr(layer, _attending(layer))))
     x = x.new_zeros(real.numel(), x.shape[-1]).index_copy_(0, places, x[0, : len(places)]).unflatten(0, real.shape)
-    if not first_only:
-        return x
+    return first_state(layers[-1], x, real) if first_only else encoder.final_norm(x)
+
+
+def first_state(layer: Any, x: Tensor, real: Tensor) -> Tensor:
+    """A post-LayerNorm layer's output [rows, 1, hidden] for each row's first token alone."""
 
     def attend_from_first(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
         """With one query a row, it is cheaper to take the query back through the key matrix, and to mix the states
         before the value matrix, than to compute any key or value. The keys' bias shifts all scores alike."""
         q = qkv.view(len(x), 3, heads, -1)[:, 0]
-        _, keys, values = layers[-1].qkv.weight.unflatten(0, (3, heads, -1))
+        _, keys, values = layer.qkv.weight.unflatten(0, (3, heads, -1))
         queries = (
             torch.einsum("rhs,hsw->rhw", q, keys) * (x.shape[-1] / q.shape[-1]) ** 0.5
         )  # `_attend` divides by that
         with_ones = F.pad(x, (0, 1), value=1.0)[:, None]  # whose mixture is the sum of the weights that dropout kept
         mixed = m._attend(queries[:, None], x[:, None], with_ones, bias, p)[:, 0]  # the heads stand in for queries
-        shift = mixed[..., -1:] * layers[-1].qkv.bias.view(3, heads, -1)[2]
+        shift = mixed[..., -1:] * layer.qkv.bias.view(3, heads, -1)[2]
         return (torch.einsum("rhw,hsw->rhs", mixed[..., :-1], values) + shift).flatten(1)[:, None]
 
-    return _call(layers[-1], x[:, :1], m.padding_bias(real), attend_from_first)
+    return _call(layer, x[:, :1], m.padding_bias(real), attend_from_first)
+
+
+def _attending(layer: m.Layer) -> str:
+    """The name of the layer's one step that looks at a token's place or at its neighbours."""
+    return "turn_and_attend" if isinstance(layer, m.ModernLayer) else "attend"
 
 
 def _call(layer: Any, x: Tensor, bias: Any, attend: Callable[..., Tensor]) -> Tensor:
-    usual, layer.attend = layer.attend, attend
+    usual = getattr(layer, _attending(layer))
+    setattr(layer, _attending(layer), attend)
     try:
         return layer(x, bias)
     finally:
-        layer.attend = usual
+        setattr(layer, _attending(layer), usual)
 
 
 def _attend_by_block(attend: Callable[..., Tensor], qkv: Tensor, biases: list[Tensor], heads: int, p: float) -> Tensor:

@@ -1,14 +1,16 @@
-"""The ELECTRA paper's ablations, and Electric (Clark et al., 2020). Only the model and its loss differ.
+"""The ELECTRA paper's ablations, Electric, and DeBERTaV3's embedding sharing. Only the model and its loss differ.
 
     torchrun --nproc_per_node 8 baselines/pretrain_ablations.py --variant electra-15 --data shards --output_dir run
 
-It takes pretrain_electra.py's flags, with the paper's recipe. A run exports and fine-tunes like any other. Copied
-elsewhere, it needs model.py and pretrain_electra.py beside it.
+It takes pretrain_electra.py's flags. gdes suits both recipes and architectures, and the others keep to the paper's. A
+run exports and fine-tunes like any other. Copied elsewhere, it needs model.py and pretrain_electra.py beside it.
 """
 
+import copy
 import functools
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -86,11 +88,11 @@ class AllTokensMlm(ReplaceMlm):
 
     def discriminate(self, batch: Batch, corrupted: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
         x = self.discriminator.encoder(corrupted, batch.segments, batch.real)
-        copy = self.copy(x)[..., 0].float()
-        predicted = F.logsigmoid(-copy) + _log_probs_of(batch.ids, self.discriminator.logits(x).float().log_softmax(-1))
-        losses = -torch.where(corrupted == batch.ids, predicted.logaddexp(F.logsigmoid(copy)), predicted)
+        keep = self.copy(x)[..., 0].float()
+        predicted = F.logsigmoid(-keep) + _log_probs_of(batch.ids, self.discriminator.logits(x).float().log_softmax(-1))
+        losses = -torch.where(corrupted == batch.ids, predicted.logaddexp(F.logsigmoid(keep)), predicted)
         self.metrics["disc_loss"] = m.mean_over(losses, batch.real)
-        return (losses * batch.real).sum() / totals[1], -copy
+        return (losses * batch.real).sum() / totals[1], -keep
 
     def flops_per_token(self, length: int, mask_prob: float) -> float:
         return super().flops_per_token(length, mask_prob) + (1 - mask_prob) * self.head_flops()
@@ -197,6 +199,52 @@ class Electric(Variant):
         return super().flops_per_token(length, mask_prob) + towers + self.head_flops()
 
 
+class Corrected(nn.Module):
+    """The generator's table, through which no gradient passes, plus a correction. It is saved as their sum."""
+
+    def __init__(self, table: nn.Module, delta: nn.Module) -> None:
+        super().__init__()
+        self.parts: tuple[Any, Any] = (table, delta)  # in a tuple they stay their owners' weights
+        self.table_is_loaded = False
+        table.register_load_state_dict_post_hook(lambda *_: setattr(self, "table_is_loaded", True))
+
+    @property
+    def weight(self) -> Tensor:
+        return self.parts[0].weight.detach() + self.parts[1].weight
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.parts[0](ids).detach() + self.parts[1](ids)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """The fast recipe treats the correction as it treats the table."""
+        return self.parts[1].parameters()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.weight.detach()
+
+    @torch.no_grad()
+    def _load_from_state_dict(self, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:  # type: ignore[override]
+        """A new generator takes the table too. From a checkpoint, both parts are loaded after this, bit for bit."""
+        table, delta = (part.weight for part in self.parts)
+        if not self.table_is_loaded:
+            table.copy_(weights[f"{prefix}weight"])
+        delta.copy_(weights[f"{prefix}weight"] - table)
+
+
+class Gdes(Variant):
+    """Gradient-disentangled embedding sharing (He, Gao and Chen, 2021): the two losses don't pull one table apart."""
+
+    def change(self, corpus: Corpus) -> None:
+        tables = self.generator.encoder.embeddings
+        self.discriminator.encoder.embeddings = own = copy.deepcopy(tables)  # with a LayerNorm of its own
+        self.deltas = nn.ModuleDict()
+        for name, table in tables.named_children():
+            if name != "norm" and table.weight is not None:
+                self.deltas[name] = getattr(own, name)
+                nn.init.zeros_(getattr(own, name).weight)
+                setattr(own, name, Corrected(table, self.deltas[name]))
+
+
 VARIANTS: dict[str, type[Variant]] = {
     "electra-15": Electra15,
     "replace-mlm": ReplaceMlm,
@@ -205,6 +253,7 @@ VARIANTS: dict[str, type[Variant]] = {
     "all-tied": AllTied,
     "unigram-generator": UnigramGenerator,
     "electric": Electric,
+    "gdes": Gdes,
 }
 
 
@@ -218,9 +267,11 @@ def read_settings(argv: list[str] | None = None) -> Settings:
     variant = VARIANTS[given["variant"]]
     if ignored := [name for name in variant.fixed if name in given] + ["objective"] * (given.get("objective") == "mlm"):
         raise m.UserError(f"--variant {given['variant']} has no use for --{ignored[0]}; drop it")
-    if given.get("recipe") == "fast":
-        raise m.UserError("the variants are defined on the paper's recipe; drop --recipe fast")
-    own = {"recipe": "paper", "objective": "electra"} | variant.defaults  # these hold when it goes on from a model too
+    own = {"objective": "electra"} | variant.defaults  # these hold when it goes on from a model too
+    for name, usual in () if variant is Gdes else (("recipe", "paper"), ("architecture", "electra")):
+        own[name] = usual
+        if given.get(name, usual) != usual:
+            raise m.UserError(f"this variant is defined on the paper's {name}; drop --{name} {given[name]}")
     return Settings(**pretrain_electra.with_preset(own | given | {"given": (*own, *given["given"])}))
 
 

@@ -47,6 +47,7 @@ class Settings(pretrain_electra.Settings):
 
     # What only ELECTRA varies is no flag here.
     dry_run: ClassVar[Any] = False  # type: ignore[misc]
+    architecture: ClassVar[Any] = "electra"  # type: ignore[misc]
     recipe: ClassVar[Any] = "paper"  # type: ignore[misc]
     objective: ClassVar[Any] = "mlm"  # type: ignore[misc]
     init_discriminator: ClassVar[Any] = None  # type: ignore[misc]
@@ -123,6 +124,8 @@ def load(source: str) -> m.SavedModel:
     """A BigBird, BERT or ELECTRA model, with the Config under which a BigBird computes the same where it is dense."""
     source = str(Path(source, "model")) if Path(source, "model", "config.json").exists() else source
     saved = m.load_model(source, also={"model_type": ("big_bird",), "hidden_act": tuple(ACTIVATIONS)})
+    if saved.config.architecture not in ("electra", "bert"):
+        raise UserError(f"{source} is a {saved.config.architecture}; give a BigBird, BERT or ELECTRA model")
     if saved.config.embedding_size != saved.config.hidden_size:
         raise UserError(
             f"{source} projects narrow embeddings up to its hidden size, and BigBird has no place for that; "
@@ -134,22 +137,22 @@ def load(source: str) -> m.SavedModel:
     if saved.described.get("model_type") == "big_bird":
         names = Config.__dataclass_fields__.keys() - m.Config.__dataclass_fields__.keys()
         own = {name: saved.described[name] for name in names if name in saved.described}
+    own["architecture"] = "electra"  # whose names `save` starts from
     others = {name.replace("pooler.dense", "pooler"): x for name, x in saved.others.items()}
-    return replace(saved, config=Config(**asdict(saved.config), **own), others=others)
+    return replace(saved, config=Config(**asdict(saved.config) | own), others=others)
 
 
 def save(run: Path) -> None:
     """The newest checkpoint's network, as transformers saves a BigBirdForMaskedLM."""
     state = m.newest_state(run)
     values, tokenizer = state["configs"]["generator"], m.parse_tokenizer(state["tokenizer"], run)
-    config = m.Config(**{name: values[name] for name in m.Config.__dataclass_fields__})
+    config = m.Config(**{name: values[name] for name in m.Config.__dataclass_fields__ if name in values})
     weights = m.to_transformers({name.removeprefix("generator."): x for name, x in state["model"].items()}, config)
     spellings = {"electra.": "bert.", "pooler.": "bert.pooler.", "generator_lm_head.": "cls.predictions."}
     for ours, theirs in (spellings | {"generator_predictions.": "cls.predictions.transform."}).items():
         weights = {name.replace(ours, theirs): x for name, x in weights.items()}
-    special = m.special_ids(tokenizer)
-    entries = values | {"architectures": ["BigBirdForMaskedLM"], "sep_token_id": special.sep}
-    entries |= {"bos_token_id": special.cls, "eos_token_id": special.sep}
+    entries = {name: x for name, x in values.items() if name != "architecture"}
+    entries["architectures"] = ["BigBirdForMaskedLM"]
     scores = [line for line in m.read_log(run) if (line["step"], line["split"]) == (state["step"], "valid")]
     info = state["info"] | {"transformers": entries, "scores": scores[-1] if scores else {}}
     m.save_model(run / "model", m.SavedModel(config, {}, tokenizer, info, others=weights))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ class Config(m.Config):
     model_type: str = "transformer-xl"
 
     def __post_init__(self) -> None:
-        shared = {name: getattr(self, name) for name in m.Config.__dataclass_fields__}
+        shared: Any = {name: getattr(self, name) for name in m.Config.__dataclass_fields__}
         m.Config(**shared | {"num_attention_heads": 1})  # its checks, though here heads need not divide the width
         if not all(isinstance(b, int) and a < b for a, b in itertools.pairwise((0, *self.cutoffs))):
             raise UserError(f"cutoffs is {self.cutoffs}; give rising whole numbers, as cutoffs=[2000,10000]")

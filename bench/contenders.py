@@ -201,8 +201,9 @@ def our_squad(scratch: Path, size: str, rows: int, task: str) -> Work:
         return _squad_work(repeating(lambda: finetune_squad.predict(reader, windows, SEP, job)), size, batches, False)
     work: Any = object.__new__(finetune_squad.QuestionAnswering)  # with these windows in place of a file's
     vars(work).update(model=reader, rows=windows, sep=SEP, job=job, info={}, dev=None, chance=99)
-    run, tokenizer = model.Run.open(job, "bench", "", rows), Tokenizer(models.WordPiece())
-    return _squad_work(steps_of(lambda: finetune_squad.train(work, job, run, tokenizer), steps=2), size, batches, True)
+    run = model.Run.open(job, "bench", "", rows)
+    saved = model.SavedModel(reader.encoder.config, {}, Tokenizer(models.WordPiece()), {})
+    return _squad_work(steps_of(lambda: finetune_squad.train(work, job, run, saved), steps=2), size, batches, True)
 
 
 def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import model
 import pretrain_electra
@@ -20,10 +21,11 @@ SPECIAL = model.SpecialIds(pad=2, cls=0, sep=1, mask=3)
 faster = functools.partial(model.faster_attention, ("torch", "blocks"))
 
 
-def naive_attention(qkv, real, heads, keep=None):
-    outputs = []
+def naive_attention(qkv, real, heads, keep=None, window=0):
+    places, outputs = torch.arange(qkv.shape[1], device=qkv.device), []
+    hidden = ~real[:, None] | (((places[:, None] - places).abs() > (window or math.inf)) & real[..., None])
     for head, (q, k, v) in enumerate(zip(*(x.chunk(heads, -1) for x in qkv.double().chunk(3, -1)), strict=True)):
-        probs = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~real[:, None], -math.inf).softmax(-1)
+        probs = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(hidden, -math.inf).softmax(-1)
         outputs.append((probs if keep is None else probs * keep[:, head]) @ v)
     return torch.cat(outputs, -1)
 
@@ -33,6 +35,26 @@ def assert_same_with_gradients(actual, expected, inputs, atol=1e-5):
     direction = torch.randn_like(expected)
     gradients = (torch.autograd.grad((out * direction).sum(), inputs) for out in (actual, expected))
     torch.testing.assert_close(*gradients, atol=atol, rtol=atol)
+
+
+@given(st.integers(1, 150), st.integers(1, 40), st.floats(0.1, 1))
+def test_every_form_keeps_to_the_window(length, window, share):
+    qkv = torch.randn(2, length, 3 * 8, requires_grad=True)
+    real = torch.arange(length) < torch.tensor([[length], [math.ceil(share * length)]])
+    for form in (model.attention, model.attention_in_windows, model.torch_attention, model.attention_in_blocks):
+        actual = form(qkv, model.padding_bias(real), 2, 0.0, window)
+        assert_same_with_gradients(actual[real], naive_attention(qkv, real, 2, window=window)[real], qkv)
+
+
+def test_a_local_layer_is_linear_in_the_length():
+    def cost(length):
+        qkv, saved = torch.randn(1, length, 3 * 16, requires_grad=True), []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x)
+        with hooks, FlopCounterMode(display=False) as counter:
+            model.faster_attention(("torch", "windows"), qkv, torch.zeros(1, 1, 1, length), 2, 0.1, 64).sum().backward()
+        return counter.get_total_flops(), sum(saved)
+
+    assert cost(4096) == pytest.approx([8 * x for x in cost(512)], rel=0.02) and all(cost(512))
 
 
 @pytest.mark.parametrize("p, block", [(0, 20), (0.3, 20), (0.3, 6)], ids=["fused", "dropout", "blocks"])

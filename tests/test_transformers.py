@@ -141,7 +141,7 @@ def test_an_offline_node_with_part_of_a_model_cached(tmp_path, their_folder, squ
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"model_type": "roberta"}, "model_type 'roberta'"),
+        ({"model_type": "deberta-v2"}, "electra, bert, roberta, xlm-roberta, camembert, distilbert, modernbert"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"num_hidden_layers": 3}, "should hold electra.encoder.layer.2."),
         ({"num_hidden_layers": 1}, "more layers"),

@@ -23,15 +23,15 @@ pytestmark = [pytest.mark.gpu] * ON_GPU
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2} | ({torch.bfloat16: 6e-2} if ON_GPU else {})
 
 
-def attend(qkv, lengths, heads, p=0.0, seed=1):
+def attend(qkv, lengths, heads, p=0.0, seed=1, window=0):
     torch.manual_seed(seed)
     real = torch.arange(qkv.shape[1]) < torch.tensor(lengths)[:, None]
-    return model.fused_attention(qkv, model.padding_bias(real.to(DEVICE)), heads, p)
+    return model.fused_attention(qkv, model.padding_bias(real.to(DEVICE)), heads, p, window)
 
 
-def reference(qkv, lengths, heads, keep=None):
+def reference(qkv, lengths, heads, keep=None, window=0):
     places, lengths = torch.arange(qkv.shape[1], device=DEVICE), torch.tensor(lengths, device=DEVICE)[:, None]
-    return naive_attention(qkv, places < lengths.clamp(min=1), heads, keep) * (places < lengths)[..., None]
+    return naive_attention(qkv, places < lengths.clamp(min=1), heads, keep, window) * (places < lengths)[..., None]
 
 
 def kept(rows, heads, length, p, seed=1):
@@ -47,6 +47,24 @@ def kept(rows, heads, length, p, seed=1):
 def test_attention(dtype, heads, size, lengths):
     qkv = torch.randn(len(lengths), lengths[0], 3 * heads * size, device=DEVICE, dtype=dtype, requires_grad=True)
     assert_same_with_gradients(attend(qkv, lengths, heads), reference(qkv, lengths, heads), qkv, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype, window", [(torch.float32, 5), (torch.float32, 32), (torch.float16, 64)])
+def test_attention_in_a_window(dtype, window):
+    qkv, lengths = torch.randn(2, 200, 3 * 16, device=DEVICE, dtype=dtype, requires_grad=True), [200, 70]
+    actual, expected = attend(qkv, lengths, 1, window=window), reference(qkv, lengths, 1, window=window)
+    assert_same_with_gradients(actual, expected, qkv, TOLERANCES[dtype])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_attention_reads_no_block_outside_the_window():
+    qkv = torch.randn(1, 256, 48, device=DEVICE)
+    qkv[:, :64] = qkv[:, 192:] = math.nan
+    out = attend(qkv.requires_grad_(), [256], 1, window=1)
+    assert out[:, 96:160].isfinite().all()  # a weight of 0 on a value that was read would give NaN
+    qkv = torch.cat([qkv.detach()[:, :64], torch.randn(1, 192, 48, device=DEVICE)], 1).requires_grad_()
+    attend(qkv, [256], 1, window=1).sum().backward()
+    assert qkv.grad[:, 128:].isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
