@@ -231,7 +231,7 @@ def _one_seed(
         task.restore(saved)
         task.info = saved.info
     elif folder:
-        _claim(folder, saved, job)
+        claim(folder, saved, job)
 
     results, kept = {}, folder and folder / "results.json"
     if task.dev and run and run.finished and saved.info.get("scored_on") == task.dev and kept.exists():
@@ -257,7 +257,7 @@ def _one_seed(
 
 
 @m.users_files()
-def _claim(folder: Path, saved: SavedModel, job: Job) -> None:
+def claim(folder: Path, saved: SavedModel, job: Job) -> None:
     """A folder's results describe one model: its run's, or else the first that was used there."""
     mark, holds_run = folder / ".model", (folder / "model/config.json").exists()
     owner = m.load_model(str(folder / "model")).fingerprint() if holds_run else mark.exists() and mark.read_text()

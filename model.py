@@ -365,12 +365,12 @@ def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
 # ---- Networks --------------------------------------------------------------------------------------------------------
 
 
-def truncated_normal(weight: Tensor, deviation: float = 0.02) -> Tensor:
+def _truncated_normal(weight: Tensor, deviation: float = 0.02) -> Tensor:
     edge = math.erf(2 / math.sqrt(2))  # cut at two deviations, by inverse CDF
     return weight.detach().uniform_(-edge, edge).erfinv_().mul_(deviation * math.sqrt(2))
 
 
-def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = truncated_normal) -> nn.Linear:
+def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = _truncated_normal) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     init(layer.weight)
     nn.init.zeros_(layer.bias)
@@ -378,7 +378,7 @@ def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = truncat
 
 
 def _table(entries: int, width: int) -> nn.Embedding:
-    return nn.Embedding.from_pretrained(truncated_normal(torch.empty(entries, width)), freeze=False)
+    return nn.Embedding.from_pretrained(_truncated_normal(torch.empty(entries, width)), freeze=False)
 
 
 class Embeddings(nn.Module):
@@ -524,7 +524,7 @@ class DistilLayer(Layer):
 
 def _bare_linear(inputs: int, outputs: int, deviation: float = 0.02) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias=False)
-    truncated_normal(layer.weight, deviation)
+    _truncated_normal(layer.weight, deviation)
     return layer
 
 
@@ -1338,11 +1338,14 @@ class Parser(argparse.ArgumentParser):
         self._group(group).add_argument(*names.split(), default=default, help=text.replace("%", "%%"), **options)
 
     def read(self, argv: list[str] | None) -> argparse.Namespace:
-        words = sys.argv[1:] if argv is None else argv
-        return self.parse_args([re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), w) for w in words])
+        return self.parse_args(with_underscores(sys.argv[1:] if argv is None else argv))
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (--help lists the flags)")
+
+
+def with_underscores(words: list[str]) -> list[str]:
+    return [re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word) for word in words]
 
 
 def number(kind: type, interval: str) -> Callable[[str], Any]:
@@ -3133,14 +3136,14 @@ _STUB = ".finished.pt"  # the last checkpoint without its tensors, in a run that
 PARTS = ("discriminator", "generator")  # the networks of a model that has two
 
 
-def _step_of(checkpoint: Path) -> int:
+def step_of(checkpoint: Path) -> int:
     return int(checkpoint.stem.partition("-")[2])
 
 
 @users_files()
 def list_checkpoints(folder: Path) -> list[Path]:
     """In the order of their steps."""
-    return sorted((file for file in folder.glob("*") if re.fullmatch(r"checkpoint-\d+\.pt", file.name)), key=_step_of)
+    return sorted((file for file in folder.glob("*") if re.fullmatch(r"checkpoint-\d+\.pt", file.name)), key=step_of)
 
 
 def _is_sound(path: Path) -> bool:
@@ -3411,7 +3414,7 @@ class Run:
     def _leave_the_decay(self, length: int) -> None:
         """Go back to where the decay of the shorter run began. What came after moves to a folder of its own."""
         files = list_checkpoints(self.folder)
-        later = [file for file in files if _step_of(file) > stable_steps(length)]
+        later = [file for file in files if step_of(file) > stable_steps(length)]
         if not any(map(_is_sound, reversed(files[: len(files) - len(later)]))):
             raise UserError(f"{self.folder} has no checkpoint from before its decay; restore one, or go on with --init")
         wait_for_ranks()
@@ -3478,7 +3481,7 @@ class Run:
         self._write_notes()
         (self.folder / "FINISHED").unlink(missing_ok=True)
         for file in list_checkpoints(self.folder):
-            if _step_of(file) > self.saved_step:
+            if step_of(file) > self.saved_step:
                 say(f"warning: {file} is damaged, and set aside as {file.rename(f'{file}.{time.time_ns()}.damaged')}")
         for partial in self.folder.glob(".*.partial"):
             partial.unlink()
@@ -3662,7 +3665,7 @@ class Run:
             with atomic_write(self.folder / f"checkpoint-{self._step:07d}.pt") as file:
                 torch.save(state, file)
             for old in list_checkpoints(self.folder)[: -self._args.max_saved_ckpt]:
-                if _step_of(old) != self._health.get("healthy_step") and not self._is_kept(_step_of(old)):
+                if step_of(old) != self._health.get("healthy_step") and not self._is_kept(step_of(old)):
                     old.unlink()
         wait_for_ranks()  # a rank that left early could get the writer killed
         self.saved_step = self._step

@@ -516,7 +516,7 @@ _AS_PUBLISHED: dict[str, Any] = dict.fromkeys(["roberta", "xlm-roberta", "camemb
 _AS_PUBLISHED["modernbert"] = {"adam_betas": (0.9, 0.98), "mask_prob": 0.3}
 
 
-def _load_starts(args: Settings) -> dict[str, SavedModel]:
+def load_starts(args: Settings) -> dict[str, SavedModel]:
     """The networks that the --init flags name. A run, or an export of both networks, gives both."""
     named = {"discriminator": args.init_discriminator, "generator": args.init_generator}
     starts = {part: m.load_model(source, part) for part, source in named.items() if source}
@@ -1090,7 +1090,7 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
         raise UserError(f"{args.output_dir} holds no checkpoint to evaluate; train first, or name a model with --init")
     if names and not args.do_train and state.get("start", {}).get("names", names) != names:
         raise UserError(f"{args.output_dir} holds a run from another model; to score this one, give another folder")
-    starts = {} if state else _load_starts(args)
+    starts = {} if state else load_starts(args)
     args = m.as_begun(args, state, "pretrain_electra")
     corpus = Corpus(args)
     args = _going_on(args, starts, corpus) if starts else args
@@ -1113,7 +1113,7 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
     if args.do_eval and not corpus.valid.rows:
         say("note: the shards have no held-out rows, so there is no evaluation; prepare_data.py takes --valid_input")
 
-    start = m.start_of(args, state, lambda: list((starts or _load_starts(args)).values()))
+    start = m.start_of(args, state, lambda: list((starts or load_starts(args)).values()))
     with _dry_run(model, corpus, job) if args.dry_run else nullcontext():
         run = Run.open(job, "pretrain_electra", corpus.train.fingerprint, rows, cpu_bfloat16=True, start=start)
         if run.finished:

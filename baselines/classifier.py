@@ -33,7 +33,8 @@ class Classifier(m.Network):
         elif head == "distilbert":
             self.pre_classifier, self.classifier = m.linear(hidden, hidden), m.linear(hidden, outputs)
         elif head == "modernbert":
-            self.classifier = m.linear(hidden, outputs, lambda weight: m.truncated_normal(weight, hidden**-0.5))
+            self.classifier = m.linear(hidden, outputs)
+            self.classifier.weight.detach().mul_(hidden**-0.5 / 0.02)  # its deviation is one over the root of its width
         else:
             self.classifier = nn.ModuleDict({"dense": m.linear(hidden, hidden), "out_proj": m.linear(hidden, outputs)})
 

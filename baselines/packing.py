@@ -37,26 +37,25 @@ def states(encoder: Any, ids: Tensor, segments: Tensor, real: Tensor, first_only
     for layer in layers[:-1] if first_only else layers:
         x = _call(layer, x, biases, partial(_attend_by_block, getattr(layer, _attending(layer))))
     x = x.new_zeros(real.numel(), x.shape[-1]).index_copy_(0, places, x[0, : len(places)]).unflatten(0, real.shape)
-    return first_state(layers[-1], x, real) if first_only else encoder.final_norm(x)
+    return one_state(layers[-1], x[:, :1], x, real) if first_only else encoder.final_norm(x)
 
 
-def first_state(layer: Any, x: Tensor, real: Tensor) -> Tensor:
-    """A post-LayerNorm layer's output [rows, 1, hidden] for each row's first token alone."""
+def one_state(layer: Any, chosen: Tensor, x: Tensor, real: Tensor) -> Tensor:
+    """A post-LayerNorm layer's output for only the `chosen` [rows, 1, hidden] of its inputs x."""
 
-    def attend_from_first(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
+    def attend_from_one(qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
         """With one query a row, it is cheaper to take the query back through the key matrix, and to mix the states
         before the value matrix, than to compute any key or value. The keys' bias shifts all scores alike."""
         q = qkv.view(len(x), 3, heads, -1)[:, 0]
         _, keys, values = layer.qkv.weight.unflatten(0, (3, heads, -1))
-        queries = (
-            torch.einsum("rhs,hsw->rhw", q, keys) * (x.shape[-1] / q.shape[-1]) ** 0.5
-        )  # `_attend` divides by that
+        scale = (x.shape[-1] / q.shape[-1]) ** 0.5  # `_attend` divides by that
+        queries = torch.einsum("rhs,hsw->rhw", q, keys) * scale
         with_ones = F.pad(x, (0, 1), value=1.0)[:, None]  # whose mixture is the sum of the weights that dropout kept
         mixed = m._attend(queries[:, None], x[:, None], with_ones, bias, p)[:, 0]  # the heads stand in for queries
         shift = mixed[..., -1:] * layer.qkv.bias.view(3, heads, -1)[2]
         return (torch.einsum("rhw,hsw->rhs", mixed[..., :-1], values) + shift).flatten(1)[:, None]
 
-    return _call(layer, x[:, :1], m.padding_bias(real), attend_from_first)
+    return _call(layer, chosen, m.padding_bias(real), attend_from_one)
 
 
 def _attending(layer: m.Layer) -> str:

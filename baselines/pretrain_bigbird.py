@@ -148,7 +148,7 @@ def save(run: Path) -> None:
     values, tokenizer = state["configs"]["generator"], m.parse_tokenizer(state["tokenizer"], run)
     config = m.Config(**{name: values[name] for name in m.Config.__dataclass_fields__ if name in values})
     weights = m.to_transformers({name.removeprefix("generator."): x for name, x in state["model"].items()}, config)
-    spellings = {"electra.": "bert.", "pooler.": "bert.pooler.", "generator_lm_head.": "cls.predictions."}
+    spellings = {"electra.": "bert.", "generator_lm_head.": "cls.predictions."}
     for ours, theirs in (spellings | {"generator_predictions.": "cls.predictions.transform."}).items():
         weights = {name.replace(ours, theirs): x for name, x in weights.items()}
     entries = {name: x for name, x in values.items() if name != "architecture"}

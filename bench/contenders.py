@@ -23,6 +23,9 @@ import model
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 VOCAB, CLS, SEP, MASK = 30522, 2, 3, 4
+SHAPES = {name: preset.config for name, preset in model.PRESETS.items()}
+SHAPES["modernbert"] = model.ModernConfig(22, 768, 12, 1152, 768, 50368, 8192)  # ModernBERT-base
+SHAPES["tiny-modernbert"] = model.ModernConfig(2, 32, 2, 32, 32, 50368, 8192)
 Loop = Callable[[Callable[[], Any]], Any]  # takes turns for ever, and calls its argument after each
 
 
@@ -182,7 +185,7 @@ def _squad_batches(rows: int, grouped: bool) -> list[list[int]]:
 
 def _squad_work(loop: Loop, size: str, batches: list[list[int]], training: bool) -> Work:
     lengths = [n for batch in batches for n in batch]
-    flops = sum(map(model.PRESETS[size].config.flops, lengths))
+    flops = sum(map(SHAPES[size].flops, lengths))
     return Work(loop, len(lengths), sum(lengths), flops if training else flops / 3)
 
 
@@ -191,7 +194,7 @@ def our_squad(scratch: Path, size: str, rows: int, task: str) -> Work:
     endless: dict[str, Any] = {"num_train_steps": 10**6, "save_interval": 10**6, "lr": 1e-5, "layerwise_decay": 1}
     args = finetune_squad.Settings(output_dir=scratch, max_seq_length=384, max_answer_length=30, **endless)
     job, batches = model.Job(args), _squad_batches(rows, grouped=task == "predict")
-    reader = finetune_squad.Reader(model.PRESETS[size].config, "linear").to(job.device)
+    reader = finetune_squad.Reader(SHAPES[size], "linear").to(job.device)
     job.choose_kernels(reader, 384)
     rng, windows = np.random.default_rng(0), []
     for index, n in enumerate(n for batch in batches for n in batch):
@@ -206,13 +209,21 @@ def our_squad(scratch: Path, size: str, rows: int, task: str) -> Work:
     return _squad_work(steps_of(lambda: finetune_squad.train(work, job, run, saved), steps=2), size, batches, True)
 
 
+def _their_config(size: str) -> Any:
+    import transformers
+
+    keys = model.FAMILIES[SHAPES[size].architecture].keys
+    values = {keys.get(name, name): x for name, x in asdict(SHAPES[size]).items()}
+    return transformers.AutoConfig.for_model(values.pop("architecture"), **values)
+
+
 def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work:
     import transformers
 
     if "settings" in options:
         _borrow_our_settings()
-    config = transformers.ElectraConfig(**asdict(model.PRESETS[size].config))
-    reader = transformers.ElectraForQuestionAnswering(config).to(DEVICE).train(task == "train")
+    reader = transformers.AutoModelForQuestionAnswering.from_config(_their_config(size))
+    reader.to(DEVICE).train(task == "train")
     optimizer = torch.optim.AdamW(reader.parameters(), 1e-5, fused=True)
     batches = _squad_batches(rows, "grouped" in options)
     labels = {name: torch.full([rows], 20, device=DEVICE) for name in ("start_positions", "end_positions")}
@@ -222,7 +233,8 @@ def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work
             real = torch.arange(max(lengths) if "grouped" in options else 384) < torch.tensor(lengths)[:, None]
             ids, mask = torch.randint(5, VOCAB, real.shape).to(DEVICE), real.long().to(DEVICE)
             with _autocast(options), torch.inference_mode(task == "predict"):
-                out = reader(ids, attention_mask=mask, token_type_ids=mask, **(labels if task == "train" else {}))
+                segments = {"token_type_ids": mask} if SHAPES[size].type_vocab_size else {}
+                out = reader(ids, attention_mask=mask, **segments, **(labels if task == "train" else {}))
             if task == "predict":
                 out.start_logits.cpu(), out.end_logits.cpu()
                 continue
@@ -232,3 +244,28 @@ def their_squad(_: Path, size: str, rows: int, task: str, *options: str) -> Work
             optimizer.zero_grad()
 
     return _squad_work(repeating(turn), size, batches, task == "train")
+
+
+def _encoding(encode: Callable[[torch.Tensor], Any], size: str, length: int) -> Work:
+    ids = torch.randint(5, VOCAB, (1, length), device=DEVICE)
+
+    def turn() -> None:
+        with _autocast(()), torch.inference_mode():
+            encode(ids)
+
+    return Work(repeating(turn), 1, length, SHAPES[size].flops(length) / 3)
+
+
+def our_long_row(scratch: Path, size: str, length: int) -> Work:
+    """The states of one row."""
+    job = model.Job(model.TrainingSettings(output_dir=scratch))
+    encoder = model.Encoder(SHAPES[size]).to(job.device).eval()
+    job.choose_kernels(encoder, length)
+    return _encoding(lambda ids: encoder(ids, ids, ids >= 0), size, length)
+
+
+def their_long_row(_: Path, size: str, length: int) -> Work:
+    import transformers
+
+    _borrow_our_settings()
+    return _encoding(transformers.AutoModel.from_config(_their_config(size)).to(DEVICE).eval(), size, length)

@@ -56,12 +56,21 @@ class Stage:
             raise subprocess.CalledProcessError(process.returncode, command[1])
         return output
 
-    def dry_run(self, preset: str, rows: int, length: int) -> float:
+    def dry_run(self, preset: str, rows: int, length: int, *others: str) -> float:
         """Seconds a step under the default settings, which on a GPU are the kernels, compiling and the graph."""
         if self.args.rehearse:
             preset, rows = "tiny", 2
         write_random_shards(self.scratch / "shards", 4096, length)
-        flags = ["--model_name", preset, "--global_batch_size", rows, "--num_train_steps", 10_000, "--do_train"]
+        flags = [
+            "--model_name",
+            preset,
+            "--global_batch_size",
+            rows,
+            "--num_train_steps",
+            10_000,
+            "--do_train",
+            *others,
+        ]
         return self.seconds_a_step(*flags, "--data", self.scratch / "shards", "--output_dir", self.scratch / "run")
 
     def seconds_a_step(self, *flags: object) -> float:
@@ -133,12 +142,19 @@ def squad(stage: Stage) -> None:
     stage.speed("squad-train", "squad-predict")
 
 
+def modern(stage: Stage) -> None:
+    """ModernBERT: the default step at the size of small, and then its base model beside transformers."""
+    milliseconds = 1000 * stage.dry_run("small", 32, 512, "--architecture", "modernbert")
+    stage.lines.append(f"{milliseconds:.1f} ms a step.")
+    stage.speed("modernbert-train", "modernbert-predict", "modernbert-long")
+
+
 def times(stage: Stage) -> None:
     """Each kernel's time beside torch's, and a step's launches."""
     stage.python("bench/kernel_times.py", *["--rehearse"] * stage.args.rehearse)
 
 
-STAGES = {run.__name__: run for run in (step, kernels, train, base, peers, replay, squad, times)}
+STAGES = {run.__name__: run for run in (step, kernels, train, base, peers, replay, squad, modern, times)}
 
 
 def _report(name: str, args: argparse.Namespace) -> bool:

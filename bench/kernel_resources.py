@@ -25,7 +25,7 @@ from triton.runtime.jit import mangle_type
 import model
 
 
-def _launches(dtype: torch.dtype) -> dict[str, list[Any]]:
+def _launches(dtype: torch.dtype, window: int) -> dict[str, list[Any]]:
     """Each kernel's arguments, as the real wrappers pass them."""
     found = {}
 
@@ -36,7 +36,7 @@ def _launches(dtype: torch.dtype) -> dict[str, list[Any]]:
     qkv, logits = (torch.zeros(2, 128, width, dtype=dtype, requires_grad=True) for width in (768, 30592))
     with mock.patch.object(model, "_launch", note):
         model.fused_mask_tokens(ids, noise, model.SpecialIds(0, 101, 102, 103), 0.15, 0.85)
-        model.fused_attention(qkv, model.padding_bias(ids == 0), 4, 0.1).sum().backward()
+        model.fused_attention(qkv, model.padding_bias(ids == 0), 4, 0.1, window).sum().backward()
         model.fused_loss_and_sample(logits, ids, noise[:, 2], 0.9, True)[0].sum().backward()
     return found
 
@@ -59,7 +59,11 @@ def _resources(name: str, arguments: list[Any], architecture: int) -> list[int]:
 if __name__ == "__main__":
     print("| Kernel | Type | Target | Registers | Spilt bytes | Shared bytes |\n" + "|---" * 6 + "|")
     for kind in sys.argv[1:] or ["bfloat16", "float16"]:
-        for name, arguments in _launches(getattr(torch, kind)).items():
+        launches = _launches(getattr(torch, kind), 0)
+        launches |= {
+            f"{name}, window 64": x for name, x in _launches(getattr(torch, kind), 64).items() if "att" in name
+        }
+        for name, arguments in launches.items():
             for architecture in (80, 90):
-                cells = [name, kind, f"sm_{architecture}", *_resources(name, arguments, architecture)]
+                cells = [name, kind, f"sm_{architecture}", *_resources(name.partition(",")[0], arguments, architecture)]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)

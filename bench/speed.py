@@ -1,6 +1,7 @@
 """Times our steps beside the same work on transformers, and prints a table for each job.
 
     python bench/speed.py [small] [tiny] [base] [squad-train] [squad-predict] [small-bfloat16]
+    python bench/speed.py [modernbert-train] [modernbert-predict] [modernbert-long]
 
 Each contender has a process of its own. They take turns, so that a machine whose speed drifts treats them alike,
 and each figure is the median turn. A first turn, which compiles, is not counted. Linux only.
@@ -45,6 +46,7 @@ def _pretraining(*shape: Any, dtype: str, thorough: bool) -> dict[str, tuple[Any
 def _squad(*shape: Any) -> dict[str, tuple[Any, ...]]:
     peers: dict[str, tuple[str, ...]] = {"padded to 384": (), "grouped by length": ("grouped",)}
     if not CUDA:
+        peers = {} if shape[0] == "modernbert" else peers  # only the fastest, since each takes minutes
         peers["grouped, with our settings"] = ("grouped", "settings")
     return {"ours": ("our_squad", *shape)} | {
         name: ("their_squad", *shape, *options) for name, options in peers.items()
@@ -58,6 +60,9 @@ JOBS = {
     "base": _pretraining("base", 32 if CUDA else 2, 512, dtype=_DTYPE, thorough=False),
     "squad-train": _squad("small", 32 if CUDA else 16, "train"),
     "squad-predict": _squad("small", 32, "predict"),
+    "modernbert-train": _squad("modernbert", 32 if CUDA else 4, "train"),
+    "modernbert-predict": _squad("modernbert", 32 if CUDA else 8, "predict"),
+    "modernbert-long": {"ours": ("our_long_row", "modernbert", 8192), "theirs": ("their_long_row", "modernbert", 8192)},
 }
 if not CUDA and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
     JOBS["small-bfloat16"] = _pretraining("small", 16, 128, dtype="bfloat16", thorough=True)
@@ -168,7 +173,8 @@ def main() -> None:
     for name in args.jobs:
         job = dict(JOBS[name])
         if args.rehearse:
-            job = {who: (work[0], "tiny", 2, *work[3:]) for who, work in job.items() if "compiled" not in work}
+            tiny = "tiny-modernbert" if name.startswith("modernbert") else "tiny"
+            job = {who: (work[0], tiny, 2, *work[3:]) for who, work in job.items() if "compiled" not in work}
         function, *arguments = job["ours"]
         if args.against and function == "our_pretraining":
             job["that copy"] = ("another_checkout", args.against, *arguments)

@@ -10,6 +10,7 @@ _random = random.Random(0)
 WORDS = sorted({"".join(_random.choices("abcdefghiklmnoprstu", k=_random.randint(2, 7))) for _ in range(300)})
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 SHAPE = "hidden_size=32,embedding_size=16,intermediate_size=64"
+MODERN = ["--architecture", "modernbert", "--config_overrides", "hidden_size=32,intermediate_size=48,local_attention=6"]
 NO_DROPOUT = ["--hidden_dropout_prob", 0, "--attention_dropout_prob", 0]
 
 

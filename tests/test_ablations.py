@@ -117,7 +117,8 @@ def test_the_loss_and_gradient_are_the_definitions(job_for, shards, variant):
 
     if variant != "unigram-generator":
         ours, theirs = network.generator.encoder, network.discriminator.encoder
-        assert (ours is theirs, ours.embeddings is theirs.embeddings) == (variant == "all-tied", variant != "untied")
+        assert (ours is theirs) == (variant == "all-tied")
+        assert (ours.embeddings is theirs.embeddings) == (variant not in ("untied", "gdes"))
 
 
 @pytest.mark.parametrize("variant", pretrain_ablations.VARIANTS)

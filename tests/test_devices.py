@@ -29,8 +29,10 @@ def column(folder, name="loss"):
     return [record[name] for record in records(folder)]
 
 
-def test_the_step_traces_whole_and_never_recompiles(job_for, shards, tmp_path, monkeypatch):
-    electra, corpus, job = prepared(job_for, shards, "--dtype", "bfloat16", "--disallow_correct", "--compile")
+@pytest.mark.parametrize("flags", [[], samples.MODERN], ids=["electra", "modernbert"])
+def test_the_step_traces_whole_and_never_recompiles(job_for, shards, tmp_path, monkeypatch, flags):
+    torch.compiler.reset()
+    electra, corpus, job = prepared(job_for, shards, "--dtype", "bfloat16", "--disallow_correct", "--compile", *flags)
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(job, "compile", lambda whole: whole.compile(backend=counter, fullgraph=True, dynamic=False))
     lines = train_here(
@@ -89,7 +91,9 @@ class Waits(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("flags", [[], ["--whole_word_mask", "--dtype", "float16", "--optimizer", "muon"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--whole_word_mask", "--dtype", "float16", "--optimizer", "muon"], samples.MODERN]
+)
 def test_a_step_never_waits_for_the_device(job_for, shards, tmp_path, monkeypatch, flags):
     waits = Waits()
 

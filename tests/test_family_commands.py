@@ -9,14 +9,13 @@ import safetensors.torch
 import samples
 import torch
 import transformers
-from harness import assert_same_weights, last_state, load, records, refuse, run
+from harness import assert_same_weights, last_state, load, refuse, run
+from samples import MODERN
 from test_families import rows_of
-from test_fused_step import GRAPHS, KERNELS, assert_same_run
 
 import model
 
 KINDS = ["roberta", "distilbert", "modernbert"]
-MODERN = ["--architecture", "modernbert", "--config_overrides", "hidden_size=32,intermediate_size=48,local_attention=6"]
 
 
 @pytest.fixture(scope="module")
@@ -180,18 +179,3 @@ def test_modernbert_from_scratch(tmp_path, shards, recipe, objective):
     assert last_state(tmp_path / "next")["info"]["large_words"] == (recipe == "fast")
     if objective == "electra":  # a narrow generator is no model of transformers
         assert json.loads((tmp_path / "out/generator/config.json").read_text())["model_type"] == "nanoelectra-changed"
-
-
-def test_modernbert_through_the_kernels_and_a_replay(tmp_path, shards):
-    pytest.importorskip("triton")
-
-    def command(name):
-        flags = [*MODERN, "--adam_epsilon", 1e-3, "--do_train"]
-        return [*samples.pretraining(shards, tmp_path / name, steps=3, batch=2), *flags]
-
-    assert "steps aside" not in run(*command("plain"), "--kernels", "torch", "--no_cuda_graph")
-    assert "triton kernels (attention" in run(*command("fused"), "--kernels", "triton", env=KERNELS)
-    assert "one CUDA graph a step" in run(*command("replayed"), "--kernels", "torch", prelude=GRAPHS)
-    assert_same_run(tmp_path / "fused", tmp_path / "plain", 1e-5)
-    assert_same_run(tmp_path / "replayed", tmp_path / "plain", 1e-5)
-    assert len(records(tmp_path / "plain")) == 3

@@ -123,3 +123,17 @@ def test_a_replay_that_differs_steps_aside(tmp_path, shards, pretrained):
     [note] = [line for line in output.splitlines() if "steps aside" in line]
     assert "change in the weights" in note and "one CUDA graph" not in output
     assert records(tmp_path)[0]["loss"] == pytest.approx(records(pretrained)[0]["loss"], rel=1e-3)
+
+
+def test_modernbert_through_the_kernels_and_a_replay(tmp_path, shards):
+    pytest.importorskip("triton")
+
+    def command(name):
+        flags = [*samples.MODERN, "--adam_epsilon", 1e-3, "--do_train"]
+        return [*samples.pretraining(shards, tmp_path / name, steps=3, batch=2), *flags]
+
+    assert "steps aside" not in run(*command("plain"), "--kernels", "torch", "--no_cuda_graph")
+    assert "triton kernels (attention" in run(*command("fused"), "--kernels", "triton", env=KERNELS)
+    assert "one CUDA graph a step" in run(*command("replayed"), "--kernels", "torch", prelude=GRAPHS)
+    assert_same_run(tmp_path / "fused", tmp_path / "plain", 1e-5)
+    assert_same_run(tmp_path / "replayed", tmp_path / "plain", 1e-5)

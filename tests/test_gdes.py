@@ -7,7 +7,8 @@ import pytest
 import samples
 import torch
 from harness import assert_same_weights, batch_of, last_state, run
-from test_family_commands import MODERN, assert_same_logits, going_on, start  # noqa: F401
+from samples import MODERN
+from test_family_commands import assert_same_logits, going_on, start  # noqa: F401
 
 import model
 import pretrain_electra

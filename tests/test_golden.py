@@ -23,7 +23,9 @@ def load(name):
 
 
 def config_of(settings):
-    return model.Config(**{field.name: settings[field.name] for field in fields(model.Config)})
+    return model.Config(
+        **{field.name: settings[field.name] for field in fields(model.Config) if field.name in settings}
+    )
 
 
 def weights(arrays, prefix, config):

@@ -154,8 +154,8 @@ def test_an_oserror_in_ones_own_code_keeps_its_traceback(tmp_path, command):
 )
 def test_the_probe_sees_small_edits_and_no_rewording(tmp_path, old, new, kind):
     source = (ROOT / "model.py").read_text()
-    assert source.count(old) == 1
-    (tmp_path / "model.py").write_text(source.replace(old, new))
+    assert old in source  # first in ELECTRA's own classes
+    (tmp_path / "model.py").write_text(source.replace(old, new, 1))
     (tmp_path / "look.py").write_text(
         "import json, torch, model; torch.set_float32_matmul_precision('medium')\n"
         "print(json.dumps(list(model.probe(model.PRESETS['small'].config, {'lm_bias': 0, 'rtd_out.bias': 0}))))"

@@ -165,5 +165,5 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
     command = [sys.executable, ROOT / "bench/kernel_resources.py"]
     table = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
-    assert len({tuple(row[:3]) for row in rows}) == 6 * 2 * 2
+    assert len({tuple(row[:3]) for row in rows}) == (6 + 3) * 2 * 2  # attention's three also with a window
     assert all(int(row[5]) <= 99 * 1024 for row in rows)  # the shared memory of the smallest of these cards
