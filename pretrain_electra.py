@@ -709,7 +709,11 @@ def _give_head_start(model: Electra, corpus: Corpus) -> None:
     counts = corpus.token_counts(len(generator.lm_bias)) + 1
     generator.lm_bias.copy_((counts / counts.sum()).log())
     if model.config.modern:
-        return say("ModernBERT has no table of positions or segments, so the fast recipe sets no layout and no heads")
+        for table in filter(torch.any, _tables(model, "word")):
+            table[:, 0] = 0.6
+        for network in filter(None, (generator, model.discriminator)):
+            _turn_to_neighbours(network.encoder)
+        return say("ModernBERT has no table of positions or segments, so the fast recipe leaves out layout and copies")
     units = _position_units(model)
     frequencies = 0.9 * math.pi * max(200, corpus.length / 2) ** -torch.linspace(0, 1, units // 2)
     for table in filter(torch.any, _tables(model, "position")):  # one that starts at 0 is a correction to another
@@ -744,6 +748,20 @@ def _aim_at_neighbours(encoder: m.Encoder, frequencies: Tensor) -> None:
             pairs = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1).view(-1, 2, 2)
             queries[head, :units] = gain * F.pad(torch.block_diag(*pairs), (0, queries.shape[2] - units))
             keys[head, :units] = gain * torch.eye(units, keys.shape[2])
+
+
+def _turn_to_neighbours(encoder: Any) -> None:
+    """Under rotary positions, query and key read a unit that all words share, and the query is a step ahead."""
+    if isinstance(encoder.project, nn.Linear):
+        encoder.project.weight.copy_(torch.eye(*encoder.project.weight.shape))
+    for depth, layer in enumerate(encoder.layers):
+        queries, keys, _ = _heads(encoder, depth)[:, :2].unflatten(2, (2, -1))  # [head, half, its units, hidden]
+        rates = layer.theta ** -(torch.arange(keys.shape[2]) / keys.shape[2])
+        gain = 1.8 * (rates > 0.05) * (32 / len(rates)) ** 0.25  # the slow units stay free for the words
+        for head in range(len(queries)):
+            turn = rates * (-1) ** (depth + len(queries) - head)
+            queries[head, :, :, 0] = gain * torch.stack([turn.cos(), turn.sin()])
+            keys[head, 0, :, 0] = gain
 
 
 def _aim_at_copies(encoder: Any, frequencies: Tensor) -> None:

@@ -168,7 +168,7 @@ def test_modernbert_from_scratch(tmp_path, shards, recipe, objective):
     def command(name):
         return [*samples.pretraining(shards, tmp_path / name, 4, recipe=recipe), *MODERN, "--objective", objective]
 
-    assert ("sets no layout" in run(*command("whole"))) == (recipe == "fast")
+    assert ("leaves out layout" in run(*command("whole"))) == (recipe == "fast")
     for prelude in (samples.signal_at_step(2), ""):
         run(*command("resumed"), prelude=prelude)
     assert_same_weights(tmp_path / "whole", tmp_path / "resumed")

@@ -9,7 +9,9 @@ import torch
 import transformers
 from harness import assert_same_weights, last_state, records, refuse, run
 
+import model
 import model as m
+import pretrain_electra
 import pretrain_electra as pe
 
 SHAPES = {
@@ -119,3 +121,20 @@ def test_each_ablation_changes_the_run(shards, fast, part, tmp_path):
     run("bench/recipe_parts", part, *training(shards, tmp_path)[1:])
     ours, whole = last_state(tmp_path)["model"], last_state(fast)["model"]
     assert ours.keys() == whole.keys() and not all(torch.equal(ours[name], whole[name]) for name in whole)
+
+
+@torch.no_grad()
+def test_a_modernbert_starts_by_looking_at_its_neighbours(shards, monkeypatch):
+    flags = ["--data", shards, "--output_dir", "-", "--model_name", "tiny", "--architecture", "modernbert"]
+    args = pretrain_electra.read_settings(list(map(str, flags)))
+    network, seen = pretrain_electra.build_model(args, pretrain_electra.Corpus(args), {}), []
+
+    def attend(q, k, v, bias, p):
+        seen.extend(((q @ k.mT + bias)[0, :, 1:-1].argmax(-1) - torch.arange(1, 31)).median(1).values.tolist())
+        return v
+
+    monkeypatch.setattr(model, "_attend", attend)
+    ids = torch.randint(5, 400, (1, 32))
+    for part in (network.discriminator, network.generator):
+        part.encoder(ids, 0 * ids, ids > 0)
+    assert seen == [1, -1, -1, 1, -1, 1]  # two heads in each layer, and in the generator one
