@@ -365,9 +365,9 @@ def _invert_cdf(masses: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
 # ---- Networks --------------------------------------------------------------------------------------------------------
 
 
-def _truncated_normal(weight: Tensor, deviation: float = 0.02) -> Tensor:
+def _truncated_normal(weight: Tensor) -> Tensor:
     edge = math.erf(2 / math.sqrt(2))  # cut at two deviations, by inverse CDF
-    return weight.detach().uniform_(-edge, edge).erfinv_().mul_(deviation * math.sqrt(2))
+    return weight.detach().uniform_(-edge, edge).erfinv_().mul_(0.02 * math.sqrt(2))
 
 
 def linear(inputs: int, outputs: int, init: Callable[[Tensor], Tensor] = _truncated_normal) -> nn.Linear:
@@ -430,7 +430,8 @@ class Encoder(nn.Module):
         layer = DistilLayer if config.architecture == "distilbert" else Layer
         depths = range(config.num_hidden_layers)
         self.layers = nn.ModuleList(ModernLayer(config, i) if config.modern else layer(config) for i in depths)
-        self.final_norm = _bare_norm(config, config.hidden_size) if config.modern else nn.Identity()
+        norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps, bias=False)
+        self.final_norm = norm if config.modern else nn.Identity()
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
         x = self.project(self.embeddings(ids, segments)).float()  # one dtype for every layer, so one compiled graph
@@ -440,17 +441,29 @@ class Encoder(nn.Module):
         return self.final_norm(x)
 
 
-class Generator(nn.Module):
-    """Logits [batch, slots, padded vocab] at the masked positions. The padding is -inf and has no weights."""
+class Network(nn.Module):
+    """An encoder to put a head on. In a ModernBERT every task's head starts with the masked LM's `transform`."""
 
     def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
         super().__init__()
         self.encoder = Encoder(config, embeddings)
-        self.lm_dense = linear(config.hidden_size, config.embedding_size)
-        self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
-        self.lm_bias = nn.Parameter(torch.zeros(config.vocab_size))
         if config.modern:
-            self.lm_dense, self.lm_norm = _modern_transform(config)
+            self.lm_dense = _bare_linear(config.hidden_size, config.embedding_size, config.num_hidden_layers)
+            self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps, bias=False)
+
+    def transform(self, x: Tensor) -> Tensor:
+        return self.lm_norm(F.gelu(self.lm_dense(x))) if hasattr(self, "lm_dense") else x
+
+
+class Generator(Network):
+    """Logits [batch, slots, padded vocab] at the masked positions. The padding is -inf and has no weights."""
+
+    def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
+        super().__init__(config, embeddings)
+        if not config.modern:
+            self.lm_dense = linear(config.hidden_size, config.embedding_size)
+            self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
+        self.lm_bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor, positions: Tensor) -> Tensor:
         x = self.encoder(ids, segments, real)
@@ -461,20 +474,7 @@ class Generator(nn.Module):
         padding = -len(self.lm_bias) % VOCAB_BLOCK
         table = F.pad(self.encoder.embeddings.word.weight, (0, 0, 0, padding))
         bias = F.pad(self.lm_bias, (0, padding), value=-math.inf)
-        return F.linear(self.lm_norm(F.gelu(self.lm_dense(x))), table, bias)
-
-
-class Network(nn.Module):
-    """An encoder to put a task's head on. In a ModernBERT, every head starts with the masked LM's `transform`."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.encoder = Encoder(config)
-        if config.modern:
-            self.lm_dense, self.lm_norm = _modern_transform(config)
-
-    def transform(self, x: Tensor) -> Tensor:
-        return self.lm_norm(F.gelu(self.lm_dense(x))) if self.encoder.config.modern else x
+        return F.linear(self.transform(x), table, bias)
 
 
 class Discriminator(Network):
@@ -522,19 +522,11 @@ class DistilLayer(Layer):
         return self.output_norm(x + dropout(self.down(F.gelu(self.up(x))), p))
 
 
-def _bare_linear(inputs: int, outputs: int, deviation: float = 0.02) -> nn.Linear:
+def _bare_linear(inputs: int, outputs: int, layers: int = 0) -> nn.Linear:
+    """One that adds to the states starts the smaller, the more `layers` there are."""
     layer = nn.Linear(inputs, outputs, bias=False)
-    _truncated_normal(layer.weight, deviation)
+    _truncated_normal(layer.weight).div_(math.sqrt(2 * layers or 1))
     return layer
-
-
-def _bare_norm(config: Config, width: int) -> nn.LayerNorm:
-    return nn.LayerNorm(width, config.layer_norm_eps, bias=False)
-
-
-def _modern_transform(config: Config) -> tuple[nn.Linear, nn.LayerNorm]:
-    dense = _bare_linear(config.hidden_size, config.embedding_size, 0.02 / math.sqrt(2 * config.num_hidden_layers))
-    return dense, _bare_norm(config, config.embedding_size)
 
 
 class ModernEmbeddings(Embeddings):
@@ -544,7 +536,7 @@ class ModernEmbeddings(Embeddings):
         nn.Module.__init__(self)
         self.dropout = config.embedding_dropout
         self.word = _table(config.vocab_size, config.embedding_size)
-        self.norm = _bare_norm(config, config.embedding_size)
+        self.norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps, bias=False)
 
     def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
         return dropout(self.norm(self.word(ids)), self.dropout * self.training)
@@ -555,15 +547,15 @@ class ModernLayer(Layer):
 
     def __init__(self, config: Any, depth: int) -> None:
         nn.Module.__init__(self)
-        self.config, hidden, deviation = config, config.hidden_size, 0.02 / math.sqrt(2 * config.num_hidden_layers)
+        self.config, hidden, eps = config, config.hidden_size, config.layer_norm_eps
         self.window = config.local_attention // 2 if depth % config.global_attn_every_n_layers else 0
         self.theta = config.local_rope_theta if self.window else config.global_rope_theta
-        self.attention_norm: Any = _bare_norm(config, hidden) if depth else nn.Identity()  # the embeddings end in one
+        self.attention_norm: Any = nn.LayerNorm(hidden, eps, bias=False) if depth else nn.Identity()
         self.qkv = _bare_linear(hidden, 3 * hidden)
-        self.attention_out = _bare_linear(hidden, hidden, deviation)
-        self.output_norm = _bare_norm(config, hidden)
+        self.attention_out = _bare_linear(hidden, hidden, config.num_hidden_layers)
+        self.output_norm = nn.LayerNorm(hidden, eps, bias=False)
         self.up = _bare_linear(hidden, 2 * config.intermediate_size)
-        self.down = _bare_linear(config.intermediate_size, hidden, deviation)
+        self.down = _bare_linear(config.intermediate_size, hidden, config.num_hidden_layers)
         self.attend = attention
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:

@@ -581,13 +581,19 @@ def tokenize(
 
     with ThreadPoolExecutor(2) as pool:
         pending: deque[tuple[list[str | None], Future[list[Any]]]] = deque()
-        for chunk in _chunks(lines):
+        for chunk in _chunks(_spaced(lines) if "ByteLevel" in str(tokenizer.pre_tokenizer) else lines):
             pending.append((chunk, pool.submit(encode, list(filter(None, chunk)), add_special_tokens=False)))
             if len(pending) > 2:
                 yield from finish(*pending.popleft())
         while pending:
             yield from finish(*pending.popleft())
     _check_segmented(counts)
+
+
+def _spaced(lines: Iterable[str | None]) -> Iterator[str | None]:
+    """In byte-level BPE a space is part of the next word. Without one, a line would run into the one before."""
+    for before, line in itertools.pairwise(itertools.chain([None], lines)):
+        yield f" {line}" if line and before and not isinstance(before, _Unended) else line
 
 
 def _stream_lines(lines: Iterable[str | None], tokenizer: Tokenizer) -> Iterator[_Line | None]:

@@ -65,12 +65,12 @@ def assert_same_logits(folder, family, kind=model.Discriminator):
     torch.testing.assert_close(actual[:, : expected.shape[1]], expected, atol=1e-4, rtol=0)
 
 
-def test_rows_are_laid_out_as_robertas(start, corpus):
+def test_rows_are_laid_out_as_robertas(start):
     source, shards = start("roberta")
     rows = np.concatenate([samples.rows(shards), samples.rows(shards, "valid")])
     seps = [np.flatnonzero(row == 2) for row in rows]
     assert {len(x) for x in seps} == {1, 3} and all(x[1] == x[0] + 1 < x[2] - 1 for x in seps if len(x) == 3)
-    lines = list(filter(None, corpus.read_text().split("\n")))
+    lines = [" ".join(document) for document in samples.documents()]  # with no word run into the next
     expected = transformers.AutoTokenizer.from_pretrained(source)(lines, add_special_tokens=False).input_ids
     assert sorted(rows[rows > 2].tolist()) == sorted(sum(expected, []))
 
