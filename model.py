@@ -139,6 +139,10 @@ class Config:
     def modern(self) -> bool:
         return self.architecture == "modernbert"
 
+    @property
+    def has_segments(self) -> bool:
+        return self.type_vocab_size > 1 and self.architecture in ("electra", "bert")  # RoBERTa reads only its first
+
     def generator(self, units_scale: float, layers_scale: float = 1.0) -> "Config":
         """The generator that the paper pairs with this discriminator."""
         hidden = max(1, round(self.hidden_size * units_scale))
@@ -175,8 +179,8 @@ class ModernConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.classifier_pooling not in ("cls", "mean"):
-            raise UserError(f"classifier_pooling is {self.classifier_pooling!r}; make it cls or mean")
+        if self.classifier_pooling not in ("cls", "mean") or not min(self.global_rope_theta, self.local_rope_theta) > 0:
+            raise UserError("a ModernBERT needs a classifier_pooling of cls or mean, and each rope_theta above 0")
         if self.hidden_size // self.num_attention_heads % 2 or self.local_attention < 2:
             raise UserError("a ModernBERT needs heads of an even size, and a local_attention of 2 or more; change that")
 
@@ -387,7 +391,7 @@ class Embeddings(nn.Module):
         self.dropout = config.hidden_dropout_prob
         self.word = _table(config.vocab_size, config.embedding_size)
         self.position = _table(config.max_position_embeddings, config.embedding_size)
-        self.segment = (_table if config.type_vocab_size > 1 else _Alike)(config.type_vocab_size, config.embedding_size)
+        self.segment = (_table if config.has_segments else _Alike)(config.type_vocab_size, config.embedding_size)
         self.norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps)
 
     def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
@@ -447,6 +451,8 @@ class Network(nn.Module):
     def __init__(self, config: Config, embeddings: Embeddings | None = None) -> None:
         super().__init__()
         self.encoder = Encoder(config, embeddings)
+        if config.modern and config.embedding_size != config.hidden_size and not isinstance(self, Generator):
+            raise UserError("a narrow ModernBERT generator can take no other head; give its discriminator")
         if config.modern:
             self.lm_dense = _bare_linear(config.hidden_size, config.embedding_size, config.num_hidden_layers)
             self.lm_norm = nn.LayerNorm(config.embedding_size, config.layer_norm_eps, bias=False)
@@ -502,14 +508,14 @@ def mean_over(values: Tensor, where: Tensor | None = None) -> Tensor:
 
 
 class _Alike(nn.Module):
-    """In place of the table of segments: RoBERTa has one vector for all tokens, and DistilBERT has none."""
+    """In place of the table of segments: RoBERTa uses one vector for all tokens, and DistilBERT has none."""
 
     def __init__(self, entries: int, width: int) -> None:
         super().__init__()
-        self.weight: Any = nn.Parameter(torch.zeros(1, width)) if entries else None
+        self.weight: Any = nn.Parameter(torch.zeros(entries, width)) if entries else None
 
     def forward(self, segments: Tensor) -> Tensor | int:
-        return 0 if self.weight is None else self.weight
+        return 0 if self.weight is None else self.weight[0]
 
 
 class DistilLayer(Layer):
@@ -2658,7 +2664,7 @@ def save_model(folder: Path, saved: SavedModel) -> None:
     with _replacing_files(folder) as staging:
         write_safetensors(staging / "model.safetensors", weights)
         length = info.get("trained_length") if "labels" in info else None  # a classifier's rows are cut as here
-        _write_tokenizer(staging, saved.tokenizer, length or config.max_position_embeddings, config.type_vocab_size > 1)
+        _write_tokenizer(staging, saved.tokenizer, length or config.max_position_embeddings, config.has_segments)
         mask = special_tokens(saved.tokenizer)["mask"]
         if not (_same_weights(folder, staging) and _card_is_edited(folder, mask)):
             write_text(staging / "README.md", _card(settings, info, mask))
@@ -2978,7 +2984,7 @@ def _as_published(network: Any, ids: Tensor, segments: Tensor, real: Tensor) -> 
     words, keys = weights.pop("embeddings.word.weight"), real[:, None, None]
     x = words[ids] if config.modern else words[ids] + weights.pop("embeddings.position.weight")[places]
     if config.type_vocab_size:
-        x = x + weights.pop("embeddings.segment.weight")[segments]
+        x = x + weights.pop("embeddings.segment.weight")[segments * config.has_segments]
     x = norm(x, "embeddings.norm")
     x = x if config.embedding_size == config.hidden_size else dense(x, "project")
     for i, layer in enumerate(f"layers.{i}" for i in range(config.num_hidden_layers)):
@@ -3376,7 +3382,9 @@ class Run:
         then = defaults | saved
         if not self._args.global_batch_size:  # the saved one wins over one that follows from the number of processes
             now["global_batch_size"] = saved["global_batch_size"]
-        longer = (now["num_train_steps"] or 0) > (then["num_train_steps"] or math.inf)
+        longer = "num_train_steps" in self._args.given and now["num_train_steps"] > (
+            then["num_train_steps"] or math.inf
+        )
         grows = longer and then.get("lr_schedule") == "wsd"
         names = [name for name in now if name not in ("data", "num_train_steps" * grows) and then[name] != now[name]]
         differences = [f"{name} = {then[name]}, and this command has {now[name]}" for name in names]
@@ -3416,13 +3424,13 @@ class Run:
             (self.folder / "FINISHED").unlink(missing_ok=True)
             for path in [*self.folder.glob("model"), *later]:  # the newest last, so that a kill changes nothing
                 path.rename(shorter / path.name)
-            say(f"the end of the shorter run is now in {shorter}")
+            say(f"what the shorter run did after step {stable_steps(length)} is now in {shorter}")
         wait_for_ranks()
-        self.state = newest_state(self.folder)
+        self.state = newest_state(self.folder) | {"command": shlex.join(sys.argv), "given": list(self._args.given)}
         self.saved_step = self.state["step"]
 
     def _is_kept(self, step: int) -> bool:
-        """For good: a milestone, or the step from which a longer run would go on."""
+        """A milestone, or the step from which a longer run would go on."""
         starts_decay = self.settings.get("lr_schedule") == "wsd" and step == stable_steps(self._last)
         return starts_decay or step % (self._args.keep_interval or math.inf) == 0
 
@@ -3458,7 +3466,7 @@ class Run:
         self._step, self._tokens = self.saved_step, self.state.get("tokens", 0)
         self._began = time.monotonic() - self.state.get("elapsed", 0.0)
         self._first = self._latest = (self._step, self._tokens, time.monotonic())  # now, and at the last line
-        self._health = self.state.get("health", {})
+        self._health, self._kept = self.state.get("health", {}), self.state.get("kept", [])
         self._sums: Any = 0
         self._flops: Any = 0
         lines = [x for x in read_log(self.folder) if x["step"] + (x["split"] == "valid") <= self.saved_step]
@@ -3651,13 +3659,14 @@ class Run:
             self.judge(held_out)
         if self._job.rank == 0:
             self._require_own_folder()
+            state["kept"] = self._kept = self._kept + [self._step] * self._is_kept(self._step)  # whatever flags follow
             state |= self._contents | self._checks() | {"model": dict(state["model"]), "info": self._info()}
             state |= {"format_version": FORMAT_VERSION, "step": self._step, "settings": self.settings}
             state |= {"health": self._health, "tokens": int(self._tokens), "elapsed": time.monotonic() - self._began}
             with atomic_write(self.folder / f"checkpoint-{self._step:07d}.pt") as file:
                 torch.save(state, file)
             for old in list_checkpoints(self.folder)[: -self._args.max_saved_ckpt]:
-                if step_of(old) != self._health.get("healthy_step") and not self._is_kept(step_of(old)):
+                if step_of(old) not in [*self._kept, self._health.get("healthy_step")]:
                     old.unlink()
         wait_for_ranks()  # a rank that left early could get the writer killed
         self.saved_step = self._step

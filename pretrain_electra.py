@@ -484,7 +484,7 @@ def _configs(args: Settings, corpus: Corpus, starts: dict[str, SavedModel]) -> d
     else:
         config = _new_shape(PRESETS[args.model_name].config, args.architecture, args.config_overrides)
         config = replace(config, vocab_size=m.vocab_size(corpus.tokenizer))
-        if min((saved.config.type_vocab_size for saved in starts.values()), default=2) < 2:
+        if not all(saved.config.has_segments for saved in starts.values()):
             raise UserError("a new discriminator can't share those embeddings; give --init MODEL --objective electra")
         if config.type_vocab_size < 2 and not config.modern:
             raise UserError("rows have two segments; choose a type_vocab_size of 2 or more")
@@ -525,6 +525,8 @@ def load_starts(args: Settings) -> dict[str, SavedModel]:
         starts = {"generator" if saved.has("lm_bias") and "objective" not in args.given else "discriminator": saved}
     if len(starts) == 1:
         [saved] = starts.values()
+        if saved.has("lm_") and saved.described.get("tie_word_embeddings") is False:
+            raise UserError(f"the head of {saved.source} has a table of its own, which ours lacks; give a tied model")
         if args.objective == "mlm":
             return {"generator": saved}
         if saved.pair:
@@ -549,7 +551,7 @@ def _with_fewer_layers(saved: SavedModel, scale: float) -> SavedModel:
     return replace(saved, config=config, weights=weights, info=info, others={})
 
 
-def _going_on(args: Settings, starts: dict[str, SavedModel], corpus: Corpus) -> Settings:
+def _going_on(args: Settings, starts: dict[str, SavedModel], corpus: Corpus, job: Job) -> Settings:
     """Defaults that suit the saved model: its own run's settings if it has them, and a rate that doesn't undo it."""
     saved, given = next(iter(starts.values())), {name: getattr(args, name) for name in args.given}
     then = saved.info.get("settings", {})
@@ -569,8 +571,8 @@ def _going_on(args: Settings, starts: dict[str, SavedModel], corpus: Corpus) -> 
         raise UserError(f"{saved.source} has another architecture than --architecture or --variant means; drop one")
     if not then and saved.config.architecture != "electra":  # someone else's masked LM goes on as its makers trained it
         kept |= _AS_PUBLISHED.get(saved.config.architecture, {})
-        rows = args.global_batch_size or PRESETS[given.get("model_name", kept["model_name"])].global_batch_size
-        kept["num_train_steps"] = math.ceil(3 * corpus.train.rows / rows)
+        rows = job.global_batch(PRESETS[given.get("model_name", kept["model_name"])].global_batch_size)
+        kept["num_train_steps"] = max(10, math.ceil(3 * corpus.train.rows / rows))
     kept["seed"] = (then.get("seed", -1) + 1) % 2**32  # or it would read the same rows under the same masks again
     values = with_preset(kept | given)
     if "lr" not in given:  # where its own schedule stood, but at least a tenth of the peak
@@ -1110,9 +1112,9 @@ def pretrain(args: Settings, kind: _Kind = Electra) -> None:
         raise UserError(f"{args.output_dir} holds a run from another model; to score this one, give another folder")
     starts = {} if state else load_starts(args)
     args = m.as_begun(args, state, "pretrain_electra")
-    corpus = Corpus(args)
-    args = _going_on(args, starts, corpus) if starts else args
-    job, rows = Job(args), PRESETS[args.model_name].global_batch_size
+    corpus, job = Corpus(args), Job(args)
+    args = job.args = _going_on(args, starts, corpus, job) if starts else args
+    rows = PRESETS[args.model_name].global_batch_size
     if state:
         configs = m.configs_in(state, args.output_dir)
         model = kind({part: m.with_dropout(config, args) for part, config in configs.items()}, args)

@@ -14,7 +14,6 @@ import model as m
 # The paper's head, and each of transformers' under the name of its architecture.
 LAST_LAYERS = {"paper": "head"} | dict.fromkeys(["bert", "distilbert", "modernbert"], "classifier")
 LAST_LAYERS |= dict.fromkeys(["electra", "roberta", "xlm-roberta", "camembert"], "classifier.out_proj")
-_SMALL = 2**-12  # tanh is as good as linear on states that are scaled by this
 
 
 class Classifier(m.Network):
@@ -60,9 +59,9 @@ class Classifier(m.Network):
         return self.get_submodule(LAST_LAYERS[self.kind])(m.dropout(x, p)).float()
 
 
-def for_transformers(architecture: str, labels: Sequence[Any]) -> dict[str, Any]:
+def for_transformers(head: str, labels: Sequence[Any]) -> dict[str, Any]:
     """Its entries in config.json."""
-    names = [str(label) for label in labels] or ["score"]
+    names, architecture = [str(label) for label in labels] or ["score"], "electra" if head == "paper" else head
     return {
         "model_type": architecture,
         "architectures": [f"{m.FAMILIES[architecture].title}ForSequenceClassification"],
@@ -80,11 +79,8 @@ def exported(model: Classifier, scale: float, shift: float) -> dict[str, Tensor]
     if model.kind != "paper":
         return weights | {f"{last}.weight": weight, f"{last}.bias": bias}
 
-    # The heads there are two linear maps, with tanh or GELU between them. Both can hold the paper's single map.
+    # ELECTRA's head there is a linear map, GELU and a linear map, which can hold the paper's single map.
     outputs, hidden = weight.shape
-    if model.encoder.config.architecture == "bert":
-        weights |= {"pooler.dense.weight": _SMALL * torch.eye(hidden), "pooler.dense.bias": torch.zeros(hidden)}
-        return weights | {"classifier.weight": weight / _SMALL, "classifier.bias": bias}
     if 2 * outputs <= hidden:  # gelu(z) - gelu(-z) = z
         spare, identity = hidden - 2 * outputs, torch.eye(outputs).to(weight)
         inner, lift = F.pad(torch.cat([weight, -weight]), (0, 0, 0, spare)), 0.0
@@ -104,10 +100,7 @@ def as_trained(saved: m.SavedModel) -> m.SavedModel:
     if "shift" not in info or not saved.described:
         return saved
     last = LAST_LAYERS[info["head"]]
-    if info["head"] == "paper" and saved.config.architecture == "bert":
-        others = {name: x for name, x in others.items() if not name.startswith("pooler.")}
-        others |= {"head.weight": others.pop("classifier.weight") * _SMALL, "head.bias": others.pop("classifier.bias")}
-    elif info["head"] == "paper":
+    if info["head"] == "paper":
         inner, lift, outer, bias = (
             others.pop(f"classifier.{name}").double()
             for name in ("dense.weight", "dense.bias", "out_proj.weight", "out_proj.bias")

@@ -159,6 +159,9 @@ def main(argv: list[str] | None = None) -> None:
         groups = [entries_of(word, args.milestones, args.data, folder / "work/inputs") for word in args.models]
         _require_distinct([group[0].name for group in groups], "models")
         entries = [entry for group in groups for entry in group]
+        for entry in entries:
+            if not entry.judges_text and any(task.kind == "blimp" for task in tasks):
+                raise UserError(f"{entry.name} is no masked LM or discriminator, so blimp can't score it; drop one")
         memory = 2 * 2**30 + 32 * max(entry.parameters for entry in entries)
         study = Study(args, workers.Pool(workers.workers_for(args.gpus, args.workers, memory), args.max_minutes))
 

@@ -168,7 +168,7 @@ def _own_head(saved: m.SavedModel, args: Settings) -> dict[str, Any]:
 
 def _new_head(saved: m.SavedModel, training: list[Example], path: Path, args: Settings) -> dict[str, Any]:
     head = saved.config.architecture
-    head = "paper" if args.recipe == "paper" and head in ("electra", "bert") else head  # the others keep their own
+    head = "paper" if (args.recipe, head) == ("paper", "electra") else head  # the others have no place for it
     if args.task:
         scale = 5 if (args.task, args.recipe) == ("sts-b", "paper") else 1
         return {"head": head, "labels": list(TASKS[args.task].labels), "scale": scale, "shift": 0}
@@ -219,9 +219,8 @@ class Classification(finetune_squad.Task):
         head = _own_head(saved, args) if has_head else _new_head(saved, examples["train"], self.files["train"], args)
         self.labels, self.scale, self.shift = head["labels"], head["scale"], head["shift"]
         self.several, self.names = head.pop("several", False), [str(label) for label in self.labels]
-        architecture = saved.config.architecture if head["head"] == "paper" else head["head"]
         self.info = head | {"text_columns": list(self.texts), "label_column": label_column}
-        self.info["transformers"] = classifier.for_transformers(architecture, self.labels)
+        self.info["transformers"] = classifier.for_transformers(head["head"], self.labels)
         self.facts = labelling.facts(args.task or ("classification" if self.labels else "regression"), saved, args)
         self.metric = TASKS[args.task].metrics[0] if args.task else "f1" if self.labels else "pearson"
         self.summed, self.bias_correction = args.recipe == "paper", args.recipe != "paper"

@@ -139,7 +139,7 @@ class Tagger(m.Network):
 
     def use_only_type(self, segment: int) -> None:
         """The paper gives every token type 1, and transformers' tokenizers type 0. With equal vectors, both agree."""
-        if self.encoder.config.type_vocab_size > 1:
+        if self.encoder.config.has_segments:
             table = self.encoder.embeddings.segment.weight.detach()
             table.copy_(table[segment].clone())
 
@@ -322,7 +322,9 @@ class Tagging(finetune_squad.Task):
 
     def exported(self) -> dict[str, Tensor]:
         weights, name = self.model.state_dict(), "encoder.embeddings.segment.weight"
-        return weights | ({name: weights[name][:1].expand_as(weights[name])} if name in weights else {})
+        return weights | (
+            {name: weights[name][:1].expand_as(weights[name])} if self.model.encoder.config.has_segments else {}
+        )
 
     def _predict(self, rows: list[Row]) -> list[list[tuple[int, float]]]:
         """Each word's class and its probability."""

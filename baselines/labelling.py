@@ -146,8 +146,8 @@ def facts(task: str, saved: m.SavedModel, args: Any) -> dict[str, Any]:
 
 
 def without_head(saved: m.SavedModel) -> m.SavedModel:
-    """A backbone may itself be a classifier or a tagger. A BERT with the paper's head has that in its pooler too."""
-    modules = ("head.", "classifier.", "pre_classifier.", *["pooler."] * (saved.info.get("head") == "paper"))
+    """A backbone may itself be a classifier or a tagger, of other labels."""
+    modules = ("head.", "classifier.", "pre_classifier.")
     weights = {name: x for name, x in saved.weights.items() if not name.startswith(modules)}
     others = {name: x for name, x in saved.others.items() if not name.startswith(modules)}
     if saved.has(*modules):

@@ -133,7 +133,7 @@ def score_sentences(texts: list[str], saved: m.SavedModel, job: m.Job) -> dict[s
 
     network = (m.Discriminator if discriminates else m.Generator)(config).eval()
     if new := saved.load_into(network):
-        raise UserError(f"{saved.source} has no trained {new[0]}; give a masked LM or a discriminator, not fine-tuned")
+        raise UserError(f"{saved.source} has no trained {new[0]}; export it again")
     job.choose_kernels(network.to(job.device), min(144, max(map(len, rows.values()))))
     short_cut = not discriminates and _has_short_cut(config, job)
     is_energy = saved.info.get("settings", {}).get("variant") == "electric"
@@ -190,6 +190,8 @@ def main(argv: list[str] | None = None) -> None:
     job, rule = m.Job(args), "originality" if saved.has("rtd_") else "pseudo-log-likelihood"
     if args.part and not saved.has("rtd_" if args.part == "discriminator" else "lm_bias"):
         raise UserError(f"{saved.source} holds no {args.part}; drop --part")
+    if not saved.has("rtd_", "lm_bias"):
+        raise UserError(f"{saved.source} has no head of pre-training; give a masked LM or a discriminator")
     finetune_squad.claim(args.output_dir, saved, job)
     texts = list(dict.fromkeys(text for pair in pairs for text in (pair.good, pair.bad)))
     results = results_of(pairs, score_sentences(texts, saved, job))

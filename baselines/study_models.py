@@ -28,32 +28,43 @@ class Entry:
     parameters: int
     tokens: int | None = None  # that it was pre-trained on, where that is known
     flops: float | None = None
+    judges_text: bool = True  # whether it still has its head of pre-training
+
+
+def _identity(saved: m.SavedModel) -> str:
+    """Of all that a task's script takes from a model."""
+    facts = saved.config, saved.info.get("trained_length"), saved.info.get("settings", {}).get("variant") == "electric"
+    return saved.fingerprint() + m.fingerprint([repr(facts).encode(), saved.tokenizer.to_str().encode()])
 
 
 def _entry(name: str, stage: str, source: str, flops_per_token: float | None = None) -> Entry:
     saved = m.load_model(source)
-    identity = saved.fingerprint() + m.fingerprint([repr(saved.config).encode(), saved.tokenizer.to_str().encode()])
-    tokens: Any = saved.info.get("tokens", 0 if flops_per_token else None)
+    parameters = sum(x.numel() for x in saved.weights.values())
+    is_pretrained = saved.info.get("settings", {}).get("script") == "pretrain_electra"
+    tokens: Any = saved.info.get("tokens", 0) if is_pretrained else None
     flops = None if flops_per_token is None else flops_per_token * tokens
-    return Entry(name, stage, source, identity, sum(x.numel() for x in saved.weights.values()), tokens, flops)
+    return Entry(name, stage, source, _identity(saved), parameters, tokens, flops, saved.has("rtd_", "lm_bias"))
 
 
 def entries_of(word: str, milestones: bool, data: tuple[str, ...], scratch: Path) -> list[Entry]:
     """`word` is MODEL or NAME=MODEL. `data` are folders in which a run's shards may now be."""
     name, _, source = word.partition("=") if "=" in word and not Path(word).exists() else (word, "", word)
     path = Path(source)
-    is_run = path.is_dir() and not (path / "config.json").exists() and not (path / "model").exists()
+    is_run = path.is_dir() and not (path / "config.json").exists()
     state = m.newest_state(path) if is_run else m.read_checkpoint(path) if path.suffix == ".pt" else {}
     if state.get("settings", {}).get("script") != "pretrain_electra":
         return [_entry(name, "", source)]
 
     run = path if is_run else path.parent
-    files = m.list_checkpoints(run) if milestones and is_run else [Path(m.load_model(source).source)]
+    if not milestones:
+        m.load_model(source)  # which refuses a run that has collapsed
+    files = m.list_checkpoints(run) if milestones and is_run else [Path(state.get("file", path))]
     with contextlib.redirect_stdout(io.StringIO()):  # it would speak as if a run began
         start, flops_per_token = _start_of(run, state, data)
-    control = scratch / f"start-{start.fingerprint()}{m.fingerprint([repr(start.config).encode()])}"
+    control = scratch / f"start-{_identity(start)}"
     m.save_model(control, start)
-    stages = {"no training": control} | {f"step {m.step_of(file):,}": file for file in files}
+    stages = {"its start" if state["info"].get("continued") else "no training": control}
+    stages |= {f"step {m.step_of(file):,}": file for file in files}
     return [_entry(name, stage, str(file), flops_per_token) for stage, file in stages.items()]
 
 

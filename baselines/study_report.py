@@ -39,7 +39,11 @@ def _text(words: str) -> str:
 
 
 def _amount(x: float | None) -> str:
-    return "" if x is None else "0" if not x else f"{x / 1e6:.3g}M" if 1e5 <= x < 1e9 else f"{x:.2g}".replace("e+", "e")
+    """As 950, 31.2M or 1.05e15."""
+    if x is None or x < 1e5:
+        return "" if x is None else f"{x:,.0f}"
+    mantissa, exponent = f"{x:.2e}".split("e")
+    return f"{x / 1e6:.3g}M" if int(exponent) < 9 else f"{float(mantissa):g}e{int(exponent)}"
 
 
 def _cell(result: Result, with_rate: bool) -> str:

@@ -108,7 +108,7 @@ def test_bad_pairs_are_named(tmp_path, pretrained, text, message):
 def test_a_model_without_either_head_is_refused(tmp_path):
     write_pairs(tmp_path / "pairs"), families.write(tmp_path / "model", "modernbert", "SequenceClassification")
     flags = ["--backbone_path", tmp_path / "model", "--data_dir", tmp_path / "pairs", "--output_dir", tmp_path / "out"]
-    assert "no trained lm_bias" in refuse(SCRIPT, *flags)
+    assert "no head of pre-training" in refuse(SCRIPT, *flags) and not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow

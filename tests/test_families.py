@@ -164,6 +164,17 @@ def test_a_head_with_a_table_of_its_own_does_not_pass_for_a_tied_one(tmp_path):
     assert not model.load_model(str(tmp_path)).has("lm_bias")
 
 
+def test_a_roberta_reads_only_the_first_of_its_segments(tmp_path):
+    theirs, tokenizer = families.write(tmp_path / "in", "roberta", type_vocab_size=2)
+    saved = model.load_model(str(tmp_path / "in"))
+    network, logits = ours_for("MaskedLM", saved.config)
+    saved.load_into(network.eval())
+    rows, inputs = rows_of(saved.tokenizer, tokenizer)
+    torch.testing.assert_close(logits(*rows), their_logits("MaskedLM", theirs, inputs), atol=1e-4, rtol=1e-4)
+    model.save_model(tmp_path / "out", saved)
+    assert "token_type_ids" not in families.load(tmp_path / "out", "MaskedLM")[1]("a", "b")
+
+
 def test_a_tied_table_may_be_saved_under_the_heads_name(tmp_path):
     families.write(tmp_path, "modernbert")
     before, file = model.load_model(str(tmp_path)), tmp_path / "model.safetensors"

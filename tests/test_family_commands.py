@@ -78,7 +78,8 @@ def test_rows_are_laid_out_as_robertas(start):
 @pytest.mark.parametrize("family", ["bert", *KINDS])
 def test_a_masked_lm_goes_on_as_what_it_is(tmp_path, start, family):
     source, shards = start(family)
-    command = going_on(source, shards, tmp_path / "run", "--global_batch_size", 64)
+    command = going_on(source, shards, tmp_path / "run", "--batch_size", 32, "--num_accumulated", 2)
+    command = command[:7] + command[9:]  # without --global_batch_size
     run(*command, prelude=samples.signal_at_step(2))
     run(*command)
     settings = last_state(tmp_path / "run")["settings"]
@@ -111,6 +112,8 @@ def test_starts_that_make_no_sense_are_refused(tmp_path, start):
     assert "another architecture" in refuse(*command, "--architecture", "modernbert")
     assert "at most 1" in refuse(*command, "--objective", "electra", "--generator_layers_scale", 2)
     assert "--init MODEL --objective electra" in refuse(command[0], "--init_generator", *command[2:])
+    families.write(tmp_path / "untied", "roberta", tie_word_embeddings=False)
+    assert "a table of its own" in refuse(*going_on(tmp_path / "untied", shards, tmp_path / "run"))
     assert not (tmp_path / "run").exists()
 
 
@@ -164,7 +167,7 @@ def test_a_tagger_reads_words_as_transformers_does(tmp_path, start, family):
 
 
 @pytest.mark.parametrize("recipe, objective", [("paper", "electra"), ("fast", "electra"), ("fast", "mlm")])
-def test_modernbert_from_scratch(tmp_path, shards, recipe, objective):
+def test_modernbert_from_scratch(tmp_path, shards, squad, recipe, objective):
     def command(name):
         return [*samples.pretraining(shards, tmp_path / name, 4, recipe=recipe), *MODERN, "--objective", objective]
 
@@ -179,3 +182,6 @@ def test_modernbert_from_scratch(tmp_path, shards, recipe, objective):
     assert last_state(tmp_path / "next")["info"]["large_words"] == (recipe == "fast")
     if objective == "electra":  # a narrow generator is no model of transformers
         assert json.loads((tmp_path / "out/generator/config.json").read_text())["model_type"] == "nanoelectra-changed"
+        assert "give its discriminator" in refuse(
+            *samples.finetuning(tmp_path / "out/generator", squad, tmp_path / "qa")
+        )

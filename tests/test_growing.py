@@ -44,7 +44,7 @@ def test_a_run_grows_twice_to_the_bits_of_an_undisturbed_one(tmp_path, shards):
         assert ours == theirs
     assert model.load_model(str(grown / "length-10")).info["scores"] == records(grown / "length-10", "valid")[-1]
     assert "is finished" in run(*growing(shards, grown, 25), ranks=2)
-    assert "num_train_steps = 25" in refuse(*growing(shards, grown, 10))
+    assert "--num_train_steps 25" in refuse(*growing(shards, grown, 10))  # the command to repeat
 
 
 def test_a_run_that_grows_before_its_decay_just_goes_on_with_its_warm_up(tmp_path, shards):
@@ -63,6 +63,8 @@ def test_nothing_moves_unless_the_run_can_grow(tmp_path, shards, pretrained):
     run(*growing(shards, tmp_path, 5))
     before = snapshot(tmp_path)
     assert "seed = 0" in refuse(*growing(shards, tmp_path, 9), "--seed", 1)
+    unstated = growing(shards, tmp_path, "N")
+    assert "num_train_steps = 5" in refuse(*(word for word in unstated if word not in ("--num_train_steps", "N")))
     assert "the run: " in run(*growing(shards, tmp_path, 50), "--dry_run")
     assert snapshot(tmp_path) == before
     for file in checkpoints(tmp_path)[:-1]:
@@ -73,5 +75,6 @@ def test_nothing_moves_unless_the_run_can_grow(tmp_path, shards, pretrained):
 def test_milestones_are_saved_and_spared(tmp_path, command):
     flags = [*command(tmp_path, steps=11), "--save_interval", 2, "--max_saved_ckpt", 1]
     run(*flags, "--keep_interval", 3, prelude=samples.signal_at_step(5))
-    run(*flags)
-    assert steps_in(tmp_path) == [3, 6, 9, 11]
+    run(*flags, prelude=samples.signal_at_step(7))
+    run(*flags, "--keep_interval", 5)
+    assert steps_in(tmp_path) == [3, 6, 10, 11]

@@ -96,7 +96,7 @@ def test_transformers_head_holds_the_papers_for_any_number_of_classes(tmp_path, 
     config, ids = model.Config(1, 8, 1, 8, 8, 400), torch.randint(400, (3, 7))
     ours, labels = classifier.Classifier(config, "paper", outputs, 0.1).eval(), list(range(outputs * (outputs > 1)))
     ours.head.bias.data.normal_()
-    info = {"head": "paper", "scale": 2, "shift": 3, "transformers": classifier.for_transformers("electra", labels)}
+    info = {"head": "paper", "scale": 2, "shift": 3, "transformers": classifier.for_transformers("paper", labels)}
     weights = classifier.exported(ours, 2, 3)
     model.save_model(tmp_path, model.SavedModel(config, weights, model.load_tokenizer(str(shards)), info))
     expected = ours(ids, 0 * ids, ids >= 0)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import statistics
 import time
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -83,6 +84,14 @@ def test_the_control_is_the_runs_own_start(tmp_path, shards, pretrained, kind):
     torch.testing.assert_close(ours.weights, expected.weights, atol=0, rtol=0)
     assert ours.config == expected.config and [entry.stage for entry in steps] == ["step 2", "step 3"]
     assert control.tokens == 0 < steps[0].tokens < steps[1].tokens
+
+
+def test_equal_weights_for_other_rows_are_another_model(tmp_path, pretrained):
+    saved = model.load_model(str(pretrained))
+    for length in (32, 64):
+        model.save_model(tmp_path / str(length), replace(saved, info=saved.info | {"trained_length": length}))
+    one, other = (study_models.entries_of(str(tmp_path / name), False, (), tmp_path)[0] for name in ("32", "64"))
+    assert one.identity != other.identity
 
 
 def test_a_control_finds_shards_that_have_moved(tmp_path, shards):
