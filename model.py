@@ -610,13 +610,11 @@ def _hidden_matrices(model: nn.Module) -> dict[Tensor, int]:
     return stacked
 
 
-def orthogonalise(x: Tensor) -> Tensor:
+def orthogonalise(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Push the singular values of each of x's matrices toward 1, by Muon's iteration (Jordan et al., 2024)."""
     if x.shape[1] > x.shape[2]:
-        return orthogonalise(x.mT).mT
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:  # elsewhere bfloat16 is the slower type
-        x = x.bfloat16()
+        return orthogonalise(x.mT, dtype).mT
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
@@ -639,11 +637,12 @@ class Optimizer:
         multipliers: dict[Tensor, float] | None = None,  # of the rate, for each parameter
         muon: bool = False,
         bias_correction: bool = False,  # as in torch's and transformers' AdamW
+        bfloat16: bool = False,  # for Muon's products, which at a small batch cost as much as the networks'
     ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.max_grad_norm = args.max_grad_norm or math.inf
         self.scale_loss = scale_loss
-        self._wd = args.wd
+        self._wd, self._dtype = args.wd, torch.bfloat16 if bfloat16 else torch.float32
         self._state: dict[str, dict[str, Tensor]] = {}
         self._matrices: dict[tuple[torch.Size, int, float], list[str]] = {}  # Muon's, in sets that step together
         groups: dict[tuple[float, float], list[Tensor]] = {}
@@ -702,15 +701,15 @@ class Optimizer:
     def _muon_step(self, names: list[str], blocks: int, lr: float | Tensor, grad_scale: Tensor, good: Tensor) -> None:
         weights: list[Any] = [self.parameters[name] for name in names]
         momenta = [self._state[name]["momentum"] for name in names]
-        gradient = torch.stack([p.grad for p in weights]) / grad_scale
+        gradient = torch.stack([p.grad for p in weights]).div_(grad_scale)
         old = torch.stack(momenta)
         momentum = old.lerp(gradient, 1 - _MUON_MOMENTUM).where(good, old)
-        direction = gradient.lerp(momentum, _MUON_MOMENTUM)
+        direction = gradient.lerp_(momentum, _MUON_MOMENTUM)
         direction = direction.unflatten(1, (blocks, -1)).flatten(0, 1)  # [matrices, outputs, inputs]
-        update = orthogonalise(direction) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
-        update = (update.reshape_as(old) + self._wd * torch.stack(weights)).where(good, 0)
+        update = orthogonalise(direction, self._dtype) * (_MUON_RMS * math.sqrt(max(direction.shape[1:])))
+        update = torch.stack(weights).mul_(self._wd).add_(update.reshape_as(old)).where(good, 0)
         torch._foreach_copy_(momenta, momentum.unbind())
-        torch._foreach_sub_(weights, (lr * update).unbind())
+        torch._foreach_sub_(weights, update.mul_(lr).unbind())
 
     def tensors(self) -> dict[str, list[Tensor]]:
         """All that a step changes."""
@@ -772,7 +771,7 @@ def faster_attention(forms: Sequence[str], qkv: Tensor, bias: Tensor, heads: int
         return torch_attention(qkv, bias, heads, p, window)
     if "blocks" in forms and heads * length**2 > _ATTENTION_SCORES:
         return attention_in_blocks(qkv, bias, heads, p, window)
-    return attention(qkv, bias, heads, p, window)
+    return attention(qkv, bias.to(qkv.dtype), heads, p, window)  # adding two types would copy the scores twice
 
 
 def attention_in_windows(qkv: Tensor, bias: Tensor, heads: int, p: float, window: int) -> Tensor:

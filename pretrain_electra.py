@@ -977,7 +977,7 @@ def train(model: Electra, corpus: Corpus, job: Job, run: Run, contents: dict[str
     micro = job.micro_batch(size, model.config, corpus.length)  # rows in one forward pass
     muon, float16 = args.optimizer == "muon", job.dtype == torch.float16
     is_trained = bool(m.start_names(args))  # uncorrected, Adam's first steps are so large that they would undo it
-    optimizer = m.Optimizer(model, args, float16, model.rates, muon, bias_correction=is_trained)
+    optimizer = m.Optimizer(model, args, float16, model.rates, muon, is_trained, bfloat16=job.dtype == torch.bfloat16)
     if run.state:
         model.load_state_dict(run.state["model"])
         optimizer.load_state_dict(run.state)
