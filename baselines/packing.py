@@ -10,8 +10,6 @@ from torch import Tensor
 
 import model as m
 
-_BLOCK = 8  # rows that are cut to one length
-
 
 def may_pack(encoder: m.Encoder, job: m.Job) -> bool:
     """Whether `states` computes what this encoder does. An edit that mixes a row's tokens elsewhere would not."""
@@ -31,7 +29,7 @@ def may_pack(encoder: m.Encoder, job: m.Job) -> bool:
 def states(encoder: Any, ids: Tensor, segments: Tensor, real: Tensor, first_only: bool = False) -> Tensor:
     """The rows lie end to end, each block cut to its longest. With `first_only`, the last layer computes only [CLS]."""
     x = encoder.project(encoder.embeddings(ids, segments)).float()
-    places, biases = _pack(real)
+    places, biases = _pack(real, 8 if x.shape[-1] < 512 else 2)  # in a wide layer, padding costs more than calls do
     x = F.pad(x.flatten(0, 1).index_select(0, places), (0, 0, 0, biases[-1].numel()))[None]
     layers = list(encoder.layers)
     for layer in layers[:-1] if first_only else layers:
@@ -74,20 +72,17 @@ def _call(layer: Any, x: Tensor, bias: Any, attend: Callable[..., Tensor]) -> Te
 
 def _attend_by_block(attend: Callable[..., Tensor], qkv: Tensor, biases: list[Tensor], heads: int, p: float) -> Tensor:
     blocks = zip(qkv[0].split([bias.numel() for bias in biases]), biases, strict=True)
-    return torch.cat([attend(x.unflatten(0, (len(bias), -1)), bias, heads, p).flatten(0, 1) for x, bias in blocks])[
-        None
-    ]
+    outputs = [attend(x.unflatten(0, (len(bias), -1)), bias, heads, p).flatten(0, 1) for x, bias in blocks]
+    return torch.cat(outputs)[None]
 
 
-def _pack(real: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The flat places that are left when each block is cut to its longest row, and the blocks' biases.
+def _pack(real: Tensor, rows: int) -> tuple[Tensor, list[Tensor]]:
+    """The flat places that are left when each block of rows is cut to its longest, and the blocks' biases.
 
     A last block of filler rounds the count up, since oneDNN builds a kernel for every new shape.
     """
     places, biases = [], []
-    for block, block_places in zip(
-        real.split(_BLOCK), torch.arange(real.numel()).view_as(real).split(_BLOCK), strict=True
-    ):
+    for block, block_places in zip(real.split(rows), torch.arange(real.numel()).view_as(real).split(rows), strict=True):
         length = max(1, int(block.sum(1).max()))
         places.append(block_places[:, :length].flatten())
         biases.append(m.padding_bias(block[:, :length]))

@@ -153,6 +153,16 @@ def test_the_first_state_alone_has_the_whole_encoders_value_and_gradients(length
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
+def test_a_wide_encoder_skips_more_padding_and_gives_the_same_states():
+    encoder = model.with_fixed_weights(model.Encoder, model.Config(1, 512, 8, 16, 8, 50))
+    real, widths = torch.arange(40) < torch.tensor([40, 39, 9, 8, 3])[:, None], []
+    ids = torch.randint(50, real.shape)
+    encoder.layers[0].up.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[:2].numel()))
+    packed, whole = packing.states(encoder, ids, ids % 2, real), encoder(ids, ids % 2, real)
+    torch.testing.assert_close(packed[real], whole[real], atol=1e-3, rtol=1e-3)
+    assert widths == [128, 200]
+
+
 def test_the_first_state_drops_attention_as_the_whole_encoder_does(monkeypatch):
     monkeypatch.setattr(model, "dropout", lambda x, p: x * (1 + 5 * p * (torch.arange(x.shape[-1]) % 2)))
     encoder, ids = (
