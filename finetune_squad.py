@@ -410,6 +410,8 @@ def _planned(args: Settings) -> Settings:
 
 # ---- Questions -------------------------------------------------------------------------------------------------------
 
+_ALSO_BY_CHARACTERS = re.compile("[\u0f00-\u109f\u1780-\u17ff\u1100-\u11ff\uac00-\ud7af]")  # Tibetan to Khmer; Hangul
+
 
 @dataclass
 class Question:
@@ -505,9 +507,6 @@ def read_questions(path: Path, labelled: bool) -> list[Question]:
     if not questions:
         raise UserError(f"{path} holds no questions; check the file")
     return list(questions.values())
-
-
-_ALSO_BY_CHARACTERS = re.compile("[\u0f00-\u109f\u1780-\u17ff\u1100-\u11ff\uac00-\ud7af]")  # Tibetan to Khmer; Hangul
 
 
 def _by_characters(text: str) -> bool:
@@ -626,9 +625,7 @@ def _answer_tokens(question: Question, offsets: np.ndarray) -> tuple[str, range]
     return "good" if (span[0], span[1] - len(answer)) == (given, given) else "repaired", tokens
 
 
-def _checked_windows(
-    path: Path, questions: list[Question], tokenizer: Tokenizer, job: Job, training: bool
-) -> list[Window]:
+def _windows_of(path: Path, questions: list[Question], tokenizer: Tokenizer, job: Job, training: bool) -> list[Window]:
     args = job.args
     windows, fates = make_windows(questions, tokenizer, args, path)
     counts = ", ".join(f"{len(ids):,} {fate}" for fate, ids in fates.items())
@@ -780,6 +777,8 @@ def _linear_stand_in(model: Reader, windows: Sequence[Window], sep: int, job: Jo
 
 # ---- Answers and scores ----------------------------------------------------------------------------------------------
 
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
 
 class Answer(NamedTuple):
     score: float
@@ -835,16 +834,11 @@ def _describe(question: Question, answer: Answer) -> dict[str, Any]:
     return {"text": text.strip(), "start": start, "end": start + len(text.strip()), "score": answer.score}
 
 
-def answer_texts(
-    questions: list[Question], predictions: list[Prediction], threshold: float = math.inf
-) -> dict[str, str]:
+def answer_texts(questions: list[Question], predicted: list[Prediction], threshold: float = math.inf) -> dict[str, str]:
     return {
         question.id: _describe(question, answers[0])["text"] if answers and no_answer <= threshold else ""
-        for question, (answers, no_answer) in zip(questions, predictions, strict=True)
+        for question, (answers, no_answer) in zip(questions, predicted, strict=True)
     }
-
-
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def _words(text: str) -> list[str]:
@@ -912,6 +906,9 @@ def best_thresholds(questions: list[Question], predictions: list[Prediction]) ->
 
 # ---- The task and the command ----------------------------------------------------------------------------------------
 
+_DECODING_FLAGS = ("version", "null_threshold", "max_answer_length", "start_top_n", "end_top_n", "n_best_size")
+_WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
+
 
 class QuestionAnswering(Task):
     whole_batches = False
@@ -924,13 +921,13 @@ class QuestionAnswering(Task):
         decoding = [getattr(args, name) for name in _DECODING_FLAGS]
         self.dev = m.fingerprint([repr([self.questions, decoding]).encode()]) if self.questions else None
         if self.questions:
-            self.windows = _checked_windows(args.dev_file, self.questions, saved.tokenizer, job, training=False)
+            self.windows = _windows_of(args.dev_file, self.questions, saved.tokenizer, job, training=False)
             is_official = not {"train_file", "dev_file"} & {*args.given}
             keys = [[(q.text, q.context) for q in part] for part in (self.questions, [] if is_official else training)]
             self.scored = np.flatnonzero(self.not_trained_on(keys[0], keys[1], args.dev_file))
         self.test_windows = make_windows(self.test, saved.tokenizer, args, args.predict_file)[0]
         if args.do_train:
-            self.rows = _checked_windows(args.train_file, training, saved.tokenizer, job, training=True)
+            self.rows = _windows_of(args.train_file, training, saved.tokenizer, job, training=True)
             self.data = _fingerprint(self.rows, training, saved, args)
             self.info = {name: getattr(args, name) for name in ("qa_head", *_WINDOW_DEFAULTS)}
             self.info |= {"null_threshold": 0.0} if args.version == "2.0" else {}
@@ -1018,10 +1015,6 @@ class QuestionAnswering(Task):
 
 def _passages(questions: Iterable[Question]) -> set[str]:
     return {m.fingerprint([" ".join(context.split()).encode()]) for context in {q.context for q in questions}}
-
-
-_DECODING_FLAGS = ("version", "null_threshold", "max_answer_length", "start_top_n", "end_top_n", "n_best_size")
-_WINDOW_DEFAULTS = {"doc_stride": None, "max_query_length": 64, "max_answer_length": 30}  # a model keeps its own
 
 
 def _with_defaults(args: Settings, saved: SavedModel, training: list[Question], dev: list[Question]) -> Settings:

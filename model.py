@@ -147,10 +147,9 @@ class Config:
         """The generator that the paper pairs with this discriminator."""
         hidden = max(1, round(self.hidden_size * units_scale))
         layers = max(1, round(self.num_hidden_layers * layers_scale))
-        heads, inner = max(1, hidden // 64), _gated_units(4 * hidden) if self.modern else 4 * hidden
-        return replace(
-            self, num_hidden_layers=layers, hidden_size=hidden, num_attention_heads=heads, intermediate_size=inner
-        )
+        inner = _gated_units(4 * hidden) if self.modern else 4 * hidden
+        shape = replace(self, hidden_size=hidden, num_attention_heads=max(1, hidden // 64), intermediate_size=inner)
+        return replace(shape, num_hidden_layers=layers)
 
     def flops(self, length: int) -> int:
         """Of an encoder's matrix products for one row, forward and backward: 6 for each weight or score, per token."""
@@ -600,8 +599,7 @@ def stable_steps(total_steps: int) -> int:
 
 def _hidden_matrices(model: nn.Module) -> dict[Tensor, int]:
     """Muon's share is every linear map between hidden states. Gives the number of matrices that each one stacks."""
-    linears = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features > 1]
-    stacked = {module.weight: 1 for module in linears}
+    stacked = {x.weight: 1 for x in model.modules() if isinstance(x, nn.Linear) and x.out_features > 1}
     for module in model.modules():
         if isinstance(module, Embeddings):
             stacked = {weight: count for weight, count in stacked.items() if weight not in set(module.parameters())}
@@ -754,6 +752,7 @@ def layerwise_optimizer(
 
 # ---- Faster forms of attention, in torch -----------------------------------------------------------------------------
 
+_Form = Callable[..., Tensor]  # with the arguments of `attention`
 _ATTENTION_SCORES = 2**24  # the most scores that a row may hold at once
 _GPU_SCORES = 2**32 - 1  # in one call: past this, torch 2.13 drops other weights backward than it did forward
 
@@ -847,6 +846,7 @@ class _AttendInBlocks(torch.autograd.Function):
 # A kernel takes its inputs, its outputs, its whole numbers and its fractions, in that order. Names in capitals are
 # fixed when it is compiled.
 
+_HEAD_BLOCK = 2048  # logits that a program reads at a time
 try:
     if not (torch.version.cuda or "TRITON_INTERPRET" in os.environ):
         raise ImportError  # a job that can't use the kernels is spared the wait
@@ -881,7 +881,7 @@ class _FusedAttention(torch.autograd.Function):
         out = qkv.new_empty(rows, length, packed // 3)
         log_sums = qkv.new_empty(rows, heads, length, dtype=torch.float32)
         ctx.settings = heads, p, window
-        _launch_attention("_attention_forward", [qkv, lengths, seed], [out, log_sums], *ctx.settings)
+        _launch_tiles("_attention_forward", [qkv, lengths, seed], [out, log_sums], *ctx.settings)
         ctx.save_for_backward(qkv, lengths, seed, out, log_sums)
         return out
 
@@ -890,14 +890,12 @@ class _FusedAttention(torch.autograd.Function):
         qkv, lengths, seed, out, log_sums = ctx.saved_tensors
         d_qkv, means = qkv.new_empty(qkv.shape), torch.empty_like(log_sums)
         inputs = [qkv, lengths, seed, d_out, log_sums]
-        _launch_attention("_attention_queries_backward", [*inputs, out], [d_qkv, means], *ctx.settings)
-        _launch_attention("_attention_keys_backward", [*inputs, means], [d_qkv], *ctx.settings)
+        _launch_tiles("_attention_queries_backward", [*inputs, out], [d_qkv, means], *ctx.settings)
+        _launch_tiles("_attention_keys_backward", [*inputs, means], [d_qkv], *ctx.settings)
         return d_qkv, None, None, None, None, None
 
 
-def _launch_attention(
-    name: str, inputs: list[Tensor], outputs: list[Tensor], heads: int, p: float, window: int
-) -> None:
+def _launch_tiles(name: str, inputs: list[Tensor], outputs: list[Tensor], heads: int, p: float, window: int) -> None:
     """One program for each block of tokens, head and row."""
     rows, length, packed = inputs[0].shape
     block = 32 if inputs[0].dtype == torch.float32 else 64  # so that tiles fit a GPU's shared memory
@@ -912,9 +910,8 @@ def _attention_forward(
 ) -> None:  # fmt: skip
     """A block of queries reads the keys block by block, and rescales its sums whenever its top score rises."""
     HIDDEN: tl.constexpr = HEADS * SIZE
-    queries, real, begin, end, start, stream = _my_block(lengths, length, HEADS, BLOCK, WINDOW)
-    qkv += 3 * start * HIDDEN + tl.program_id(1) * SIZE
-    out += start * HIDDEN + tl.program_id(1) * SIZE
+    queries, real, begin, end, packed, plain, stream = _my_block(lengths, length, HEADS, SIZE, BLOCK, WINDOW)
+    qkv, out = qkv + packed, out + plain
     q = _read(qkv, queries, real, 3 * HIDDEN, SIZE)
     top = tl.full([BLOCK], -1e30, tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
@@ -944,9 +941,7 @@ def _attention_queries_backward(
 ) -> None:  # fmt: skip
     """The gradient of a block of queries, and for each the mean of its weights' gradients, which softmax subtracts."""
     HIDDEN: tl.constexpr = HEADS * SIZE
-    queries, real, begin, end, start, stream = _my_block(lengths, length, HEADS, BLOCK, WINDOW)
-    packed = 3 * start * HIDDEN + tl.program_id(1) * SIZE
-    plain = start * HIDDEN + tl.program_id(1) * SIZE
+    queries, real, begin, end, packed, plain, stream = _my_block(lengths, length, HEADS, SIZE, BLOCK, WINDOW)
     q = _read(qkv + packed, queries, real, 3 * HIDDEN, SIZE)
     d_mixed = _read(d_out + plain, queries, real, HIDDEN, SIZE)
     mean = tl.sum(d_mixed.to(tl.float32) * _read(out + plain, queries, real, HIDDEN, SIZE), 1)
@@ -971,9 +966,7 @@ def _attention_keys_backward(
 ) -> None:  # fmt: skip
     """The gradients of a block of keys and values. No two programs write to one place, so every run is the same."""
     HIDDEN: tl.constexpr = HEADS * SIZE
-    keys, real, begin, end, start, stream = _my_block(lengths, length, HEADS, BLOCK, WINDOW)
-    packed = 3 * start * HIDDEN + tl.program_id(1) * SIZE
-    plain = start * HIDDEN + tl.program_id(1) * SIZE
+    keys, real, begin, end, packed, plain, stream = _my_block(lengths, length, HEADS, SIZE, BLOCK, WINDOW)
     k = _read(qkv + packed + HIDDEN, keys, real, 3 * HIDDEN, SIZE)
     v = _read(qkv + packed + 2 * HIDDEN, keys, real, 3 * HIDDEN, SIZE)
     d_k = tl.zeros(k.shape, tl.float32)
@@ -994,33 +987,30 @@ def _attention_keys_backward(
 
 @_kernel
 def _my_block(
-    lengths: tl.tensor, length: int, HEADS: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr
+    lengths: tl.tensor, length: int, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's tokens, its row's real length, the stretch to read, where the row starts, and its head's number.
-
-    It reads no block outside its window, and nothing at all if it holds only padding.
-    """
-    first, row = tl.program_id(0) * BLOCK, tl.program_id(2).to(tl.int64)
+    """This program's tokens, its row's real length, the stretch to read, where its head starts in qkv and in the
+    output, and its head's number. It reads no block outside its window, and nothing if it holds only padding."""
+    first, head, row = tl.program_id(0) * BLOCK, tl.program_id(1), tl.program_id(2).to(tl.int64)
     real, reach = tl.load(lengths + row), WINDOW if WINDOW else length
     begin = tl.maximum(first - reach, 0) // BLOCK * BLOCK
     end = tl.where(first < real, tl.minimum(real, first + BLOCK + reach), 0)
-    return first + tl.arange(0, BLOCK), real, begin, end, row * length, row * HEADS + tl.program_id(1)
+    packed, plain = (3 * row * length * HEADS + head) * SIZE, (row * length * HEADS + head) * SIZE
+    return first + tl.arange(0, BLOCK), real, begin, end, packed, plain, row * HEADS + head
 
 
 @_kernel
-def _read(head: tl.tensor, tokens: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def _read(at: tl.tensor, tokens: tl.tensor, end: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     """A head's vectors [tokens, units], with zeros from token `end` on, and up to a width that tiles can have."""
     WIDTH: tl.constexpr = max(16, 1 << (SIZE - 1).bit_length())
     units = tl.arange(0, WIDTH)[None, :]
-    return tl.load(head + tokens[:, None] * STRIDE + units, (tokens[:, None] < end) & (units < SIZE), 0.0)
+    return tl.load(at + tokens[:, None] * STRIDE + units, (tokens[:, None] < end) & (units < SIZE), 0.0)
 
 
 @_kernel
-def _write(
-    head: tl.tensor, tokens: tl.tensor, end: int, STRIDE: tl.constexpr, SIZE: tl.constexpr, x: tl.tensor
-) -> None:
+def _write(at: tl.tensor, tokens: tl.tensor, end: int, STRIDE: tl.constexpr, SIZE: tl.constexpr, x: tl.tensor) -> None:
     units = tl.arange(0, x.shape[1])[None, :]
-    tl.store(head + tokens[:, None] * STRIDE + units, x, (tokens[:, None] < end) & (units < SIZE))
+    tl.store(at + tokens[:, None] * STRIDE + units, x, (tokens[:, None] < end) & (units < SIZE))
 
 
 @_kernel
@@ -1125,9 +1115,6 @@ def fused_loss_and_sample(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`loss_and_sample` in one launch. Backward, the gradient is written straight in the logits' type."""
     return _FusedHead.apply(logits, targets, uniforms, float(temperature), disallow_correct)
-
-
-_HEAD_BLOCK = 2048
 
 
 class _FusedHead(torch.autograd.Function):
@@ -1487,11 +1474,8 @@ class FinetuningSettings(TrainingSettings):
 def nearest_preset(config: Config) -> str:
     """By the size of the layers."""
 
-    def distance(name: str) -> float:
-        sizes = [shape.num_hidden_layers * shape.hidden_size**2 for shape in (PRESETS[name].config, config)]
-        return max(sizes) / min(sizes)
-
-    return min(PRESETS, key=distance)
+    sizes = {name: preset.config.num_hidden_layers * preset.config.hidden_size**2 for name, preset in PRESETS.items()}
+    return min(sizes, key=lambda name: abs(math.log(sizes[name] / (config.num_hidden_layers * config.hidden_size**2))))
 
 
 def with_defaults(args: Any, defaults: dict[str, Any]) -> Any:
@@ -1536,17 +1520,20 @@ def wait_for_ranks() -> None:
 class Job:
     """This process's place among the ranks, under torchrun or alone. Making one joins the process group."""
 
+    has_graphs = False
+
     def __init__(self, args: Any) -> None:
         self.args = args
         self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.device = _choose_device(args.gpus, local_world)
         self.cuda = self.device.type == "cuda"
-        self.attention: Callable[..., Tensor] = attention  # until choose_kernels has found a faster form
+        self.attention: _Form = attention  # until choose_kernels has found a faster form
         self._fused: dict[str, bool] = {}  # whether each Triton kernel that was tried is in use
         self._started = time.monotonic()
         self._signalled = False
         if self.cuda:
+            self.has_graphs = True
             torch.cuda.set_device(self.device)
             torch.cuda.set_stream(torch.cuda.Stream())  # a CUDA graph can't capture the default one
             torch.backends.cuda.enable_cudnn_sdp(False)  # it is reported to round dropout, and to give NaN with a mask
@@ -1564,10 +1551,6 @@ class Job:
             automatic = "bfloat16" if min(self.gather(card.major)) >= 8 else "float16"
             self._memory = min(self.gather(card.total_memory))
         self.dtype = getattr(torch, automatic if args.dtype == "auto" else args.dtype)
-
-    @property
-    def has_graphs(self) -> bool:
-        return self.cuda
 
     def choose_dtype(self, checkpoint: dict[str, Any], cpu_bfloat16: bool = False) -> None:
         """Under --dtype auto, a resumed run keeps its type, and a new one may take a processor's bfloat16."""
@@ -1652,10 +1635,9 @@ class Job:
         """Give the model's layers each faster form of attention that agrees with `attention` on rows of this length."""
         encoders = [module for module in model.modules() if isinstance(module, Encoder)]
         calls = [call for encoder in encoders for call in _attention_calls(encoder, length)]
-
         local = [call for call in calls if call[-1].get("window")]
 
-        def comparison(form: Callable[..., Tensor], calls: list[tuple[Any, ...]] = calls) -> Callable[[], None]:
+        def comparison(form: _Form, calls: list[tuple[Any, ...]] = calls) -> Callable[[], None]:
             return lambda: _compare_attention(form, calls, length, self.device, self.dtype)
 
         is_long = any(encoder.config.num_attention_heads * length**2 > _ATTENTION_SCORES for encoder in encoders)
@@ -1893,6 +1875,10 @@ def _die_with_launcher(launcher: int) -> None:
 # ---- Files -----------------------------------------------------------------------------------------------------------
 
 FORMAT_VERSION = 1  # of shards, checkpoints and model folders
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I64": torch.int64, "I32": torch.int32}
+_DTYPES |= {"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
+_DOWNLOAD_IT = "check the name and the network, or download the model and give its folder"
 
 
 def check_json_size(text: str, where: object, start: int = 0, end: int | None = None) -> None:
@@ -2051,11 +2037,6 @@ def ends_of(path: str) -> str:
         return fingerprint(os.pread(file.fileno(), 4096, max(0, at)) for at in (0, file.seek(0, os.SEEK_END) - 4096))
 
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I64": torch.int64, "I32": torch.int32}
-_DTYPES |= {"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
-
-
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     """The format is the header's size in 8 bytes, a JSON header, and the tensors' bytes end to end."""
     size, tensors = path.stat().st_size, {}
@@ -2132,9 +2113,6 @@ def _find(source: str, *names: str) -> Path | None:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{source} is no local path, and fetching it failed ({reason}); {_DOWNLOAD_IT}") from None
     return None
-
-
-_DOWNLOAD_IT = "check the name and the network, or download the model and give its folder"
 
 
 def _require(source: str, *names: str) -> Path:
@@ -2394,6 +2372,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["hidden_act", "activation", "hidden_activation", "classifier_activation"], ("gelu",)),
     **dict.fromkeys(["is_decoder", "norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], (False,)),
 }
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 _POSITIONS = "encoder.embeddings.position.weight"
 _TAGS_REPLACED = {"id2label": {"0": "replaced"}, "label2id": {"replaced": 0}}
 
@@ -2662,8 +2641,7 @@ def save_model(folder: Path, saved: SavedModel) -> None:
         settings, weights = _for_transformers(saved)
     with _replacing_files(folder) as staging:
         write_safetensors(staging / "model.safetensors", weights)
-        length = info.get("trained_length") if "labels" in info else None  # a classifier's rows are cut as here
-        _write_tokenizer(staging, saved.tokenizer, length or config.max_position_embeddings, config.has_segments)
+        _write_tokenizer(staging, saved.tokenizer, config, info)
         mask = special_tokens(saved.tokenizer)["mask"]
         if not (_same_weights(folder, staging) and _card_is_edited(folder, mask)):
             write_text(staging / "README.md", _card(settings, info, mask))
@@ -2691,10 +2669,10 @@ def _without_local_names(info: dict[str, Any]) -> dict[str, Any]:
     return kept | {name: _without_local_names(kept[name]) for name in ("settings", "scores") if name in kept}
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int, has_segments: bool) -> None:
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Config, info: dict[str, Any]) -> None:
     """As here, a literal "[SEP]" is text in transformers. Only the mask token is matched there, for fill-mask."""
     tokenizer, tokens = Tokenizer.from_str(tokenizer.to_str()), special_tokens(tokenizer)
-    if has_segments and len(separator(tokenizer)) == 2:  # RoBERTa's own layout would put all tokens into the first
+    if config.has_segments and len(separator(tokenizer)) == 2:  # RoBERTa's layout would put all tokens into the first
         cls, sep = tokens["cls"], tokens["sep"]
         templates = f"{cls} $A {sep}", f"{cls} $A {sep} {sep} $B:1 {sep}:1"
         ids = [(token, tokenizer.token_to_id(token)) for token in (cls, sep)]
@@ -2705,19 +2683,21 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, length: int, has_segmen
     write_text(folder / "tokenizer.json", json.dumps(parts, ensure_ascii=False))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # any other class would rebuild the normaliser
-        "model_input_names": ["input_ids", *["token_type_ids"] * has_segments, "attention_mask"],
-        "model_max_length": length,
-        "split_special_tokens": True,
-        "added_tokens_decoder": {},  # or transformers makes the mask token special again
+        "model_input_names": ["input_ids", *["token_type_ids"] * config.has_segments, "attention_mask"],
+        "model_max_length": ("labels" in info and info.get("trained_length")) or config.max_position_embeddings,
     }
+    usual = (parts["pre_tokenizer"], parts["normalizer"], tokens["cls"]) == (_BYTE_LEVEL, None, "<s>")
+    if config.architecture == "roberta" and usual and "labels" not in info:  # only its own class heeds add_prefix_space
+        settings["tokenizer_class"] = "RobertaTokenizer"
+    else:  # without the empty list, transformers would make the mask token special again
+        settings |= {"split_special_tokens": True, "added_tokens_decoder": {}}
     write_json(folder / "tokenizer_config.json", settings | {f"{role}_token": x for role, x in tokens.items()})
 
 
 @contextlib.contextmanager
 def _replacing_files(folder: Path) -> Iterator[Path]:
     """An old model stays whole until all of the new is written. config.json arrives last, and marks it as whole."""
-    staging = folder / ".partial"
-    staging.mkdir(parents=True, exist_ok=True)
+    (staging := folder / ".partial").mkdir(parents=True, exist_ok=True)
     try:
         yield staging
         if not _same_weights(folder, staging):
@@ -2782,9 +2762,7 @@ def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
     if run and "tokens" in info:
         start = f", starting from {info['hub_model']}," if info.get("hub_model") else ""
         start = start or (", starting from a trained model," if info.get("continued") else "")
-        best = (
-            f" These are the weights of step {info['best_step']:,}, which scored best." if "best_step" in info else ""
-        )
+        best = f" These are the weights of step {x:,}, which scored best." if (x := info.get("best_step")) else ""
         recipe = f" under the {run['recipe']} recipe" if run.get("recipe") else ""
         lines += [
             f"nanoELECTRA's {run['script']}.py trained it{start} for {info['steps']:,} steps{recipe}, with batches of "
@@ -2806,6 +2784,8 @@ def _card(config: dict[str, Any], info: dict[str, Any], mask: str) -> str:
 #
 # The first ones hold each faster form to its plain form, so that none bypasses an edit. The probe tells whether
 # model.py's networks are still the published ones. The last tells whether an export would compute what was trained.
+
+_ROUNDING = 5e-5  # the most by which two float32 forms of one network differ
 
 
 @contextlib.contextmanager
@@ -2855,7 +2835,7 @@ def require_same(
         raise ArithmeticError(f"{whose} gradient differs by {off:.1%}")
 
 
-def use_attention(model: nn.Module, form: Callable[..., Tensor]) -> None:
+def use_attention(model: nn.Module, form: _Form) -> None:
     """Give it to every layer, but for one that was given an attention of its own."""
     for layer in model.modules():
         if isinstance(layer, Layer) and getattr(layer.attend, "func", layer.attend) in (attention, faster_attention):
@@ -2889,9 +2869,7 @@ def _attention_calls(encoder: Encoder, length: int) -> list[tuple[Any, ...]]:
     return list(calls.values())
 
 
-def _compare_attention(
-    form: Callable[..., Tensor], calls: list[tuple[Any, ...]], length: int, device: torch.device, dtype: torch.dtype
-) -> None:
+def _compare_attention(form: _Form, calls: list[Any], length: int, device: torch.device, dtype: torch.dtype) -> None:
     """In float32, where a small edit shows, and in the job's type. One head is also tried on up to 4,096 tokens."""
     for shape, bias, (heads, p, *others), named in calls:
         bias = bias.detach().to(device).requires_grad_(bias.requires_grad)
@@ -2912,20 +2890,18 @@ def _compare_attention(
         require_same(form(qkv, bias, 1, 0.0, **named), attention(qkv, bias, 1, 0.0, **named), [qkv])
 
 
-def _compare_dropout(
-    form: Callable[..., Tensor], qkv: Tensor, bias: Tensor, heads: int, p: float, **named: Any
-) -> None:
+def _compare_dropout(form: _Form, qkv: Tensor, bias: Tensor, heads: int, p: float, **named: Any) -> None:
     """Each form draws its own masks. So each, and `attention` itself, must give the plain weights under its mask."""
     q, k, v = split_heads(qkv, heads)
     length, size = v.shape[2:]
 
-    def seeded(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
+    def seeded(attend: _Form, q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
         torch.manual_seed(0)
         packed = torch.stack([q, k, v]).permute(1, 3, 0, 2, 4).flatten(2)
         with torch.autocast(q.device.type, q.dtype, enabled=q.dtype != torch.float32):
             return attend(packed, bias, heads, p, **named).unflatten(2, (heads, size)).transpose(1, 2)
 
-    def weights(attend: Callable[..., Tensor], q: Tensor, k: Tensor, p: float) -> Tensor:
+    def weights(attend: _Form, q: Tensor, k: Tensor, p: float) -> Tensor:
         """[rows, heads, queries, keys], which the output shows where the values are one-hot."""
         one_hot = F.pad(torch.eye(length).to(q), (0, -length % size))
         return torch.cat([seeded(attend, q, k, part.expand_as(q), p) for part in one_hot.split(size, 1)], -1)
@@ -3028,9 +3004,6 @@ def _departure(kind: type[nn.Module], config: Config) -> list[float]:
     return [round(x, 6) for out in ours for x in out[torch.linspace(0, len(out) - 1, 8).long()].tolist()]
 
 
-_ROUNDING = 5e-5
-
-
 def _heads_among(weights: Iterable[str], config: Config) -> list[Any]:
     """Of model.py's two networks, those whose head has any of these weights."""
     heads = {"lm_bias" if config.modern else "lm_": Generator, "rtd_": Discriminator}
@@ -3131,6 +3104,10 @@ def _export_fault(
 
 _STUB = ".finished.pt"  # the last checkpoint without its tensors, in a run that has kept only its model
 PARTS = ("discriminator", "generator")  # the networks of a model that has two
+_FAULT = (
+    "the {part} that the trainer built is not the one that model.py builds from its weights ({fault}). Make that "
+    "edit in model.py's own classes, where every script sees it, and train again"
+)
 
 
 def step_of(checkpoint: Path) -> int:
@@ -3230,12 +3207,6 @@ def _read_network(path: Path, part: str | None) -> SavedModel:
     pair = str(file) if len(state["configs"]) == 2 else None
     untouched = state.get("untouched", {}) if part == next(iter(state["configs"])) else {}
     return SavedModel(config, _weights_of(part, state["model"]), tokenizer, info, str(file), untouched, pair=pair)
-
-
-_FAULT = (
-    "the {part} that the trainer built is not the one that model.py builds from its weights ({fault}). Make that "
-    "edit in model.py's own classes, where every script sees it, and train again"
-)
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
@@ -3381,9 +3352,8 @@ class Run:
         then = defaults | saved
         if not self._args.global_batch_size:  # the saved one wins over one that follows from the number of processes
             now["global_batch_size"] = saved["global_batch_size"]
-        longer = "num_train_steps" in self._args.given and now["num_train_steps"] > (
-            then["num_train_steps"] or math.inf
-        )
+        length = then["num_train_steps"] or math.inf
+        longer = "num_train_steps" in self._args.given and now["num_train_steps"] > length
         grows = longer and then.get("lr_schedule") == "wsd"
         names = [name for name in now if name not in ("data", "num_train_steps" * grows) and then[name] != now[name]]
         differences = [f"{name} = {then[name]}, and this command has {now[name]}" for name in names]
@@ -3399,9 +3369,7 @@ class Run:
             remedy = f"repeat its command: {command}" if command else "repeat the command that started it"
             remedy = "give it the inputs that it began with" if command == shlex.join(sys.argv) else remedy
             if longer and then.get("lr_schedule") == "linear":
-                remedy += (
-                    f". To train further, give a new run --init {self.folder}; one with --lr_schedule wsd can grow"
-                )
+                remedy += f". To go further, give a new run --init {self.folder}; one with --lr_schedule wsd can grow"
             raise UserError(f"{self.folder} holds a run with {shown}. Choose another --output_dir, or {remedy}")
         if self.state.get("probes"):
             configs_in(self.state, self.folder)
@@ -3493,17 +3461,15 @@ class Run:
             say(f"warning: this run will train, but not export: {_FAULT.format(part=part, fault=fault)}")
 
     def _write_notes(self) -> None:
-        commit = None
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            output = subprocess.check_output(command, cwd=Path(__file__).parent, stderr=subprocess.DEVNULL, text=True)
-            commit = output.strip()
+        commit, describe = None, ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        with contextlib.suppress(OSError):
+            commit = subprocess.run(describe, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip()
         versions = {library.__name__: library.__version__ for library in (torch, np, tokenizers)}
         notes = {
             "command": shlex.join(sys.argv),
             "job": self._job.describe(),
             "versions": versions | {"python": sys.version.split()[0]},
-            "git_commit": commit,
+            "git_commit": commit or None,
             "start": self._start,
             "settings": vars(self._args) | {"global_batch_size": self.settings["global_batch_size"]},
         }
@@ -3699,10 +3665,9 @@ class Run:
             return
         self._require_own_folder()
         if not keep_checkpoints:
+            stub = newest_state(self.folder) | dict.fromkeys(["model", "optimizer", "probes", "untouched"], {})
             with atomic_write(self.folder / _STUB) as file:
-                torch.save(
-                    newest_state(self.folder) | dict.fromkeys(["model", "optimizer", "probes", "untouched"], {}), file
-                )
+                torch.save(stub, file)
         write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
         for checkpoint in [] if keep_checkpoints else list_checkpoints(self.folder):
             checkpoint.unlink()

@@ -105,6 +105,8 @@ class Settings:
 
 # ---- Files to lines --------------------------------------------------------------------------------------------------
 
+_Numbered = Iterator[tuple[int, str]]  # lines, each with its number
+_Texts = Iterable[str | None]  # lines, with None wherever a document ends
 _PIPE = Path("-")
 # Each packed form's signature, and the suffixes that promise it. Only the signature decides how a file is read.
 _FORMS = {
@@ -272,7 +274,7 @@ class _Reader:
             for i, record in enumerate(records, 1):
                 yield from self.record(record, f"{name}, row {i},")
 
-    def text(self, lines: Iterator[tuple[int, str]], name: str, suffix: str) -> Iterator[str | None]:
+    def text(self, lines: _Numbered, name: str, suffix: str) -> Iterator[str | None]:
         head = list(itertools.islice(itertools.dropwhile(lambda line: not line[1].strip(), lines), 3))
         (place, first), lines = head[0] if head else (0, ""), itertools.chain(head, lines)
         if not first:
@@ -333,7 +335,7 @@ def _plain_lines(parts: Iterable[str], name: str, wiki: bool) -> Iterator[str | 
             yield None
 
 
-def numbered_lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+def numbered_lines(stream: Any, name: str, encoding: str | None = None) -> _Numbered:
     """Lines with their numbers. A long line comes in parts, of which only the last ends in a newline."""
     encoding, place = encoding or json.detect_encoding(stream.peek(4)[:4]), 1
     with io.TextIOWrapper(stream, encoding, errors="nanoelectra") as text:
@@ -365,7 +367,7 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
             rest, held, continued = text[cut:], text[:cut] if text[:cut].strip() else held, True
 
 
-def whole_lines(parts: Iterator[tuple[int, str]], name: str, as_one: bool = False) -> Iterator[tuple[int, str]]:
+def whole_lines(parts: _Numbered, name: str, as_one: bool = False) -> _Numbered:
     for place, group in itertools.groupby(parts, lambda part: 1 if as_one else part[0]):
         with io.StringIO() as text:
             for _, part in group:
@@ -376,7 +378,7 @@ def whole_lines(parts: Iterator[tuple[int, str]], name: str, as_one: bool = Fals
         yield place, line
 
 
-def json_records(parts: Iterator[tuple[int, str]], name: str, first_line: str) -> Iterator[tuple[str, Any]]:
+def json_records(parts: _Numbered, name: str, first_line: str) -> Iterator[tuple[str, Any]]:
     """A JSON record a line, or the items of one JSON list. Each comes with its place, as "line 3" or "record 3"."""
     if first_line.strip() == "{":
         raise UserError(f"{name} is one indented JSON object; write a list of records, or one record on each line")
@@ -392,9 +394,7 @@ def json_records(parts: Iterator[tuple[int, str]], name: str, first_line: str) -
         yield from ((f"record {i}", x) for i, x in enumerate(value, 1)) if is_list else [(f"line {place}", value)]
 
 
-def read_table(
-    lines: Iterator[tuple[int, str]], name: str, wanted: Sequence[str], flags: str
-) -> Iterator[tuple[int, list[str]]]:
+def read_table(lines: _Numbered, name: str, wanted: Sequence[str], flags: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's line and wanted cells, from CSV or TSV. `flags` are those with which a user names the columns.
 
     The header is the first of 20 lines in which a comma, a tab or a semicolon sets the most wanted names apart.
@@ -423,9 +423,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line[:_MAX_CELL]], delimiter=delimiter, skipinitialspace=True))]
 
 
-def table_rows(
-    lines: Iterator[tuple[int, str]], delimiter: str, width: int, name: str
-) -> Iterator[tuple[int, list[str]]]:
+def table_rows(lines: _Numbered, delimiter: str, width: int, name: str) -> Iterator[tuple[int, list[str]]]:
     """TSV and a lone column are often written without quoting. A row that can't be read with it shows that."""
     ahead: deque[tuple[int, str]] = deque()  # read for a row that turned out to be shorter
     may_be_raw, is_raw = delimiter == "\t" or width == 1, False
@@ -457,7 +455,7 @@ def table_rows(
 # ---- The vocabulary --------------------------------------------------------------------------------------------------
 
 
-def sample_lines(lines: Iterable[str | None]) -> list[str]:
+def sample_lines(lines: _Texts) -> list[str]:
     """The distinct lines with the lowest hashes: bounded, from all files alike, and blind to order and repeats."""
     sample: dict[str, int] = {}
     size, limit = 0, 2**32
@@ -529,7 +527,7 @@ def _choose_alphabet(sample: list[str], normalizer: normalizers.Normalizer, room
     return sorted(entries, key=lambda entry: (len(entry), entry))
 
 
-def _word_vocabulary(lines: Iterable[str | None], size: int) -> Tokenizer:
+def _word_vocabulary(lines: _Texts, size: int) -> Tokenizer:
     """What stands between spaces, the commonest first, as WikiText's perplexities count it."""
     counts = Counter({"<eos>": 0, "<unk>": 0})
     for line in lines:
@@ -560,9 +558,7 @@ class _Line(NamedTuple):
     text: str = ""
 
 
-def tokenize(
-    lines: Iterable[str | None], tokenizer: Tokenizer, whole_words: bool, counts: Counter[str]
-) -> Iterator[_Line | None]:
+def tokenize(lines: _Texts, tokenizer: Tokenizer, whole_words: bool, counts: Counter[str]) -> Iterator[_Line | None]:
     """Tokenize in order. The tokenizer's own threads work on the next chunks while the caller builds rows."""
     encode = tokenizer.encode_batch if whole_words else tokenizer.encode_batch_fast
     unknown = m.unknown_id(tokenizer)
@@ -590,13 +586,13 @@ def tokenize(
     _check_segmented(counts)
 
 
-def _spaced(lines: Iterable[str | None]) -> Iterator[str | None]:
+def _spaced(lines: _Texts) -> Iterator[str | None]:
     """In byte-level BPE a space is part of the next word. Without one, a line would run into the one before."""
     for before, line in itertools.pairwise(itertools.chain([None], lines)):
         yield f" {line}" if line and before and not isinstance(before, _Unended) else line
 
 
-def _stream_lines(lines: Iterable[str | None], tokenizer: Tokenizer) -> Iterator[_Line | None]:
+def _stream_lines(lines: _Texts, tokenizer: Tokenizer) -> Iterator[_Line | None]:
     """Each line with the end-of-line token. Blank lines have that too, and belong to the document that they end."""
     end, begun, ended = _end_of_line(tokenizer), False, False
     for chunk in _chunks(lines):
@@ -627,7 +623,7 @@ def _end_of_line(tokenizer: Tokenizer) -> int:
     return tokenizer.token_to_id("<eos>")
 
 
-def _chunks(lines: Iterable[str | None]) -> Iterator[list[str | None]]:
+def _chunks(lines: _Texts) -> Iterator[list[str | None]]:
     chunk, size = [], 0
     for line in lines:
         chunk.append(line)

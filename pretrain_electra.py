@@ -386,6 +386,8 @@ def step_inputs(corpus: Corpus, step: int, lr: float, global_batch: int, micro: 
 
 # ---- The model and its loss ------------------------------------------------------------------------------------------
 
+_Kind = Callable[[dict[str, Config], Any], "Electra"]  # Electra, or a subclass of it
+
 
 class Electra(nn.Module):
     """Both networks on shared embeddings, or for masked-LM training the generator alone."""
@@ -456,9 +458,6 @@ class Electra(nn.Module):
         if generator := self.configs.get("generator"):
             flops += 6 * mask_prob * generator.embedding_size * (generator.hidden_size + generator.vocab_size)
         return flops + (6 * self.config.hidden_size**2 if self.discriminator else 0)
-
-
-_Kind = Callable[[dict[str, Config], Any], Electra]  # Electra, or a subclass of it
 
 
 def build_model(args: Settings, corpus: Corpus, starts: dict[str, SavedModel], kind: _Kind = Electra) -> Electra:

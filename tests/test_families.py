@@ -192,6 +192,14 @@ def test_the_mask_still_takes_its_space_along(tmp_path, family):
     assert tokenizer(f"a {tokenizer.mask_token}").input_ids[1:-1] == [*tokenizer("a").input_ids[1:-1], 4]
 
 
+def test_an_exported_roberta_gives_split_words_their_spaces_on_request(tmp_path):
+    families.write(tmp_path / "in", "roberta")
+    model.save_model(tmp_path / "out", model.load_model(str(tmp_path / "in")))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", add_prefix_space=True)
+    expected = model.load_tokenizer(str(tmp_path / "in")).encode(" the cat sat").ids
+    assert tokenizer(["the", "cat", "sat"], is_split_into_words=True).input_ids == expected
+
+
 def test_an_electra_with_robertas_tokenizer_gets_its_segments_there(tmp_path):
     tokenizer = families.write(tmp_path / "in", "roberta")[1]
     config, ours = model.Config(1, 16, 2, 16, 16, len(tokenizer)), model.load_tokenizer(str(tmp_path / "in"))

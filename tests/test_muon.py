@@ -29,6 +29,13 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
     assert not model.orthogonalise(torch.zeros(shape)).any()
 
 
+@pytest.mark.parametrize("shape", [(3, 64, 16), (2, 16, 64)])
+def test_orthogonalising_in_bfloat16_gives_nearly_the_same_update(shape):
+    x = torch.randn(shape)
+    rounded = model.orthogonalise(x, torch.bfloat16)
+    assert rounded.dtype == torch.bfloat16 and model.difference(rounded, model.orthogonalise(x)) < 0.1
+
+
 def test_the_hidden_matrices_follow_torchs_muon_and_the_rest_the_papers_adam_at_a_third(job_for, shards):
     ours, _, job = prepared(job_for, shards, "--wd", 0.5, "--max_grad_norm", 0)
     start, adam, theirs = (copy.deepcopy(ours) for _ in range(3))
