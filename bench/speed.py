@@ -1,6 +1,6 @@
 """Times our steps beside the same work on transformers, and prints a table for each job.
 
-    python bench/speed.py [small] [tiny] [base] [squad-train] [squad-predict] [small-bfloat16]
+    python bench/speed.py [small] [tiny] [base] [squad-train] [squad-predict] [small-bfloat16] [tiny-bfloat16]
     python bench/speed.py [modernbert-train] [modernbert-predict] [modernbert-long]
 
 Each contender has a process of its own. They take turns, so that a machine whose speed drifts treats them alike,
@@ -66,6 +66,7 @@ JOBS = {
 }
 if not CUDA and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
     JOBS["small-bfloat16"] = _pretraining("small", 16, 128, dtype="bfloat16", thorough=True)
+    JOBS["tiny-bfloat16"] = _pretraining("tiny", 32, 128, dtype="bfloat16", thorough=True)
 
 
 def _timing(pipe: Connection, work: contenders.Work) -> Iterator[None]:
