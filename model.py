@@ -1473,7 +1473,6 @@ class FinetuningSettings(TrainingSettings):
 
 def nearest_preset(config: Config) -> str:
     """By the size of the layers."""
-
     sizes = {name: preset.config.num_hidden_layers * preset.config.hidden_size**2 for name, preset in PRESETS.items()}
     return min(sizes, key=lambda name: abs(math.log(sizes[name] / (config.num_hidden_layers * config.hidden_size**2))))
 
