@@ -3664,7 +3664,7 @@ class Run:
             return
         self._require_own_folder()
         if not keep_checkpoints:
-            stub = newest_state(self.folder) | dict.fromkeys(["model", "optimizer", "probes", "untouched"], {})
+            stub = newest_state(self.folder) | {"model": {}, "optimizer": {}, "probes": {}, "untouched": {}}
             with atomic_write(self.folder / _STUB) as file:
                 torch.save(stub, file)
         write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
