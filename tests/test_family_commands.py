@@ -78,13 +78,13 @@ def test_rows_are_laid_out_as_robertas(start):
 @pytest.mark.parametrize("family", ["bert", *KINDS])
 def test_a_masked_lm_goes_on_as_what_it_is(tmp_path, start, family):
     source, shards = start(family)
-    command = going_on(source, shards, tmp_path / "run", "--batch_size", 32, "--num_accumulated", 2)
+    command = going_on(source, shards, tmp_path / "run", "--batch_size", 16, "--num_accumulated", 2)
     command = command[:7] + command[9:]  # without --global_batch_size
     run(*command, prelude=samples.signal_at_step(2))
     run(*command)
     settings = last_state(tmp_path / "run")["settings"]
     assert settings["objective"] == "mlm" and settings["mask_prob"] == (0.3 if family == "modernbert" else 0.15)
-    assert settings["num_train_steps"] == -(-3 * len(samples.rows(shards)) // 64)
+    assert settings["num_train_steps"] == -(-3 * len(samples.rows(shards)) // 32) > 10  # the least that it takes
     run("extract_backbone", tmp_path / "run", "--output", tmp_path / "out")
     assert_same_logits(tmp_path / "out", family, model.Generator)
     assert_untouched(source, tmp_path / "out")
