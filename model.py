@@ -3664,7 +3664,8 @@ class Run:
             return
         self._require_own_folder()
         if not keep_checkpoints:
-            stub = newest_state(self.folder) | {"model": {}, "optimizer": {}, "probes": {}, "untouched": {}}
+            stub: dict[str, Any] = newest_state(self.folder)
+            stub |= {"model": {}, "optimizer": {}, "probes": {}, "untouched": {}}
             with atomic_write(self.folder / _STUB) as file:
                 torch.save(stub, file)
         write_text(self.folder / "FINISHED", f"{self.saved_step}\n")
