@@ -571,11 +571,12 @@ class ModernLayer(Layer):
 
     def turn_and_attend(self, qkv: Tensor, bias: Tensor, heads: int, p: float) -> Tensor:
         """A unit in the first half of a query or a key, and its twin in the second, turn as the position grows."""
-        qk, v = qkv.unflatten(-1, (3, heads, 2, -1)).split(2, 2)  # [batch, length, 2 or 1, heads, halves, units]
-        rates = 1 / self.theta ** (torch.arange(qk.shape[-1], device=qkv.device) / qk.shape[-1])
-        angles = torch.arange(qkv.shape[1], device=qkv.device)[:, None, None, None, None] * rates
-        qk = torch.addcmul(qk * angles.cos(), qk.flip(-2), torch.cat([-angles, angles], -2).sin())
-        return self.attend(torch.cat([qk.to(v.dtype), v], 2).flatten(2), bias, heads, p, window=self.window)
+        x = qkv.unflatten(-1, (3, heads, 2, -1))  # [batch, length, query or key or value, heads, halves, units]
+        rates = 1 / self.theta ** (torch.arange(x.shape[-1], device=x.device) / x.shape[-1])
+        angles = torch.arange(x.shape[1], device=x.device)[:, None, None, None, None] * rates
+        angles = torch.cat([angles, angles, 0 * angles], 1)  # turning the values by 0 costs less than parting them
+        x = (x.flip(-2) * torch.cat([-angles, angles], -2).sin()).addcmul_(x, angles.cos())
+        return self.attend(x.to(qkv.dtype).flatten(2), bias, heads, p, window=self.window)
 
 
 # ---- The optimiser ---------------------------------------------------------------------------------------------------

@@ -61,7 +61,7 @@ JOBS = {
     "squad-train": _squad("small", 32 if CUDA else 16, "train"),
     "squad-predict": _squad("small", 32, "predict"),
     "modernbert-train": _squad("modernbert", 32 if CUDA else 4, "train"),
-    "modernbert-predict": _squad("modernbert", 32 if CUDA else 8, "predict"),
+    "modernbert-predict": _squad("modernbert", 32, "predict"),
     "modernbert-long": {"ours": ("our_long_row", "modernbert", 8192), "theirs": ("their_long_row", "modernbert", 8192)},
 }
 if not CUDA and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
