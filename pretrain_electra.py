@@ -865,8 +865,8 @@ def _evaluate_on(
 
 
 def _warn_if_stuck(metrics: dict[str, float], step: int, args: Settings) -> None:
-    """Look at the first log line past twice the warm-up, and again whenever the steps have doubled."""
-    start = 2 * max(args.warmup_steps, 150 if args.recipe == "fast" else 25)
+    """Look at the first log line whose mean leaves out the warm-up, and again whenever the steps have doubled."""
+    start = 2 * max(args.warmup_steps, args.log_interval, 150 if args.recipe == "fast" else 25)
     due = (max(0, step - args.log_interval) // start).bit_length() < (step // start).bit_length()
     if due and "disc_constant_loss" in metrics and metrics["disc_loss"] > 0.99 * metrics["disc_constant_loss"]:
         say(

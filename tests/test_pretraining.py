@@ -198,6 +198,13 @@ def test_a_stuck_discriminator_gets_a_calm_warning(tmp_path, shards):
     assert all(words in warning for words in ("step 50", "normal", "lower --lr", "--generator_units_scale"))
 
 
+@pytest.mark.parametrize("step, warned", [(100, False), (200, True)])
+def test_a_mean_over_the_untrained_first_steps_is_not_judged(capsys, step, warned):
+    args = pretrain_electra.read_settings(["--data", "-", "--output_dir", "-", "--warmup_steps", "20"])
+    pretrain_electra._warn_if_stuck({"disc_loss": 0.38, "disc_constant_loss": 0.34}, step, args)
+    assert ("constant guess" in capsys.readouterr().out) == warned
+
+
 def test_a_discriminator_that_learns_gets_none(capsys):
     pretrain_electra._warn_if_stuck(
         {"disc_loss": 0.35, "disc_constant_loss": 0.4},
