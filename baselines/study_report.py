@@ -128,15 +128,36 @@ def _panel(results: list[Result], axis: str, colours: dict[str, str]) -> list[st
     return parts
 
 
+def _bars(results: list[Result], colours: dict[str, str]) -> list[str]:
+    """A bar from 0 for each model, with its score above it."""
+    means = [result.mean or 0 for result in results]
+    ys, room = _ticks(min(0, *means), 1.1 * max(0, *means)), _WIDTH / len(results)
+
+    def height(y: float) -> float:
+        return _HEIGHT * (ys[-1] - y) / (ys[-1] - ys[0])
+
+    parts = [_label(_WIDTH / 2, -12, f"{results[0].task}, {results[0].metric}")]
+    for y in ys:
+        parts += [_line([(0, height(y)), (_WIDTH, height(y))], "#e4e4e4"), _label(-8, height(y) + 4, f"{y:g}", "end")]
+    for i, (result, mean) in enumerate(zip(results, means, strict=True)):
+        top, bottom = sorted([height(mean), height(0)])
+        box = f'x="{room * (i + 0.15):.1f}" y="{top:.1f}" width="{0.7 * room:.1f}" height="{bottom - top:.1f}"'
+        parts.append(f'<rect {box} fill="{colours[result.entry.name]}"/>')
+        parts.append(_label(room * (i + 0.5), top - 5, "diverged" if result.mean is None else f"{mean:.1f}"))
+    return parts
+
+
 def plot(results: list[Result], axis: str) -> str:
-    """A panel for each task, with each run's scores against its tokens or FLOPs."""
+    """A panel for each task, with each run's scores against its tokens or FLOPs. Without any of those, it has bars."""
+    has_axis = any(getattr(result.entry, axis) for result in results)
     names, tasks = (list(dict.fromkeys(x)) for x in zip(*((x.entry.name, x.task) for x in results), strict=True))
     colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(names)}
     across, step_x, step_y = 2 if len(tasks) == 4 else min(3, len(tasks)), _WIDTH + 80, _HEIGHT + 85
     bottom, parts = math.ceil(len(tasks) / across) * step_y, []
     for i, task in enumerate(tasks):
         parts.append(f'<g transform="translate({_MARGIN + i % across * step_x} {35 + i // across * step_y})">')
-        parts += [*_panel([result for result in results if result.task == task], axis, colours), "</g>"]
+        own = [result for result in results if result.task == task]
+        parts += [*(_panel(own, axis, colours) if has_axis else _bars(own, colours)), "</g>"]
     for i, (name, colour) in enumerate(colours.items()):
         y = bottom + 10 + 18 * i
         parts += [_line([(_MARGIN, y), (_MARGIN + 24, y)], colour), _label(_MARGIN + 32, y + 4, name, "start")]

@@ -178,3 +178,13 @@ def test_names_stay_text_and_any_scores_can_be_drawn():
     assert study_report.table(results).splitlines()[1].startswith("'=1+1,")
     for some in (results, results[1:2], results[2:]):
         assert ElementTree.fromstring(study_report.plot(some, "tokens")).tag.endswith("svg")
+
+
+def test_models_without_a_known_training_are_drawn_as_bars():
+    entries = [study_models.Entry(name, "", "", "", 1) for name in "abc"]
+    results = [study_report.Result(x, "t", "f1", None, [y]) for x, y in zip(entries, (60.0, 20.0, -10.0), strict=True)]
+    bars = [
+        x for x in ElementTree.fromstring(study_report.plot(results, "flops")).iter() if x.get("x") and x.get("fill")
+    ]
+    (top, tall), (_, short), (zero, below) = ((float(bar.get("y")), float(bar.get("height"))) for bar in bars)
+    assert [tall / short, short / below, top + tall] == pytest.approx([3, 2, zero], rel=0.01)
