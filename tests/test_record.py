@@ -1,0 +1,46 @@
+"""baselines/record.sh, shrunk."""
+
+import csv
+import gzip
+import lzma
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import samples
+from harness import ROOT, environment, last_state, snapshot
+from test_blimp import write_pairs
+
+SCRIPT = ROOT / "baselines/record.sh"
+
+
+@pytest.mark.slow
+def test_it_goes_from_text_to_its_table_and_resumes(tmp_path, pretrained, squad):
+    (text := tmp_path / "my text").mkdir()
+    for seed, name in enumerate(["enwiki.txt.gz", "enwiki-more.txt.xz", "novels.txt.xz"]):
+        packer = gzip if name.endswith("gz") else lzma
+        (text / name).write_bytes(packer.compress(samples.as_text(samples.documents(seed=seed)).encode()))
+    write_pairs(tmp_path / "my pairs")
+    env = environment() | {"PERCENT": "1", "SHAPE": samples.SHAPE, "PEER": str(pretrained / "checkpoint-0000008.pt")}
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+
+    def record(**more):
+        words = [SCRIPT, text, "my pairs", squad, squad]
+        return subprocess.run(words, cwd=tmp_path, env=env | more, capture_output=True, text=True)
+
+    assert record(SHORT_FLAGS="--max_minutes 1e-6").returncode and not (tmp_path / "record").exists()
+    long = snapshot(tmp_path / "long")
+    assert (done := record()).returncode == 0, done.stdout + done.stderr
+    assert snapshot(tmp_path / "long") == long
+    assert [last_state(tmp_path / name)["step"] for name in ("control", "long", "short")] == [1, 30, 60]
+    with open(tmp_path / "scores/table.csv") as file:
+        cells = {(row["model"], row["task"]) for row in csv.DictReader(file) if row["mean"]}
+    assert cells == {(name, task) for name in ("record", "its start", "BERT-Tiny") for task in ("BLiMP", "SQuAD")}
+    assert ElementTree.parse(tmp_path / "scores/plot.svg")
+
+
+def test_a_missing_input_is_named_before_any_work(tmp_path):
+    done = subprocess.run([SCRIPT, "text", "b", "c", "d"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "text/enwiki.txt.gz does not exist" in done.stderr and not any(tmp_path.iterdir())
