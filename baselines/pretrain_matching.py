@@ -1,6 +1,7 @@
 """A masked LM that also learns which tokens a row's two segments share.
 
-    python baselines/pretrain_matching.py --data shards --output_dir run --model_name tiny
+    python baselines/pretrain_matching.py --data shards --output_dir run --model_name tiny \\
+        --config_overrides num_hidden_layers=4,num_attention_heads=4
 
 Questions and pairs of sentences call for comparing two texts, which a briefly trained masked LM can't do. Two more
 losses teach it that from the text alone. It takes pretrain_electra.py's flags, and a run exports and fine-tunes as a
@@ -46,6 +47,11 @@ class Matching(pretrain_electra.Electra):
 
     def __init__(self, configs: dict[str, m.Config], args: Any, corpus: Corpus) -> None:
         super().__init__(configs, args)
+        if args.recipe == "fast" and self.config.num_attention_heads <= 2:
+            raise m.UserError(
+                "the fast recipe aims two heads at a token's neighbours, which leaves none to learn matching; start a "
+                "network with more, as by --config_overrides num_attention_heads=4"
+            )
         self.match_out, self.match_weight = m.linear(self.config.hidden_size, 2), args.match_weight
         counts, self.special = corpus.token_counts(self.config.vocab_size), corpus.special
         self.is_rare = nn.Buffer((counts < _RARE * counts.sum()).index_fill(0, torch.tensor(self.special), False))

@@ -17,8 +17,9 @@ import model
 import pretrain_electra
 
 
-def command(shards, output, steps=4):
-    return ["baselines/pretrain_matching", *samples.pretraining(shards, output, steps, recipe="fast")[1:]]
+def command(shards, output, steps=4, heads=4):
+    flags = samples.pretraining(shards, output, steps, recipe="fast")[1:]
+    return ["baselines/pretrain_matching", *flags, "--config_overrides", f"{samples.SHAPE},num_attention_heads={heads}"]
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=40), st.integers(0, 40))
@@ -69,4 +70,5 @@ def test_a_run_resumes_on_two_ranks_exports_and_has_a_control(tmp_path, shards, 
 
     assert "match_weight = 4" in refuse(*samples.pretraining(shards, tmp_path / "run", 4))
     assert "another script" in refuse(*command(shards, pretrained))
+    assert "none to learn matching" in refuse(*command(shards, tmp_path / "x", heads=2))
     assert "drop --objective" in refuse(*command(shards, tmp_path / "x"), "--objective", "electra")

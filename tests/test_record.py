@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 import samples
-from harness import ROOT, environment, last_state, snapshot
+from harness import ROOT, environment, last_state, run, snapshot
 from test_blimp import write_pairs
 
 SCRIPT = ROOT / "baselines/record.sh"
@@ -22,8 +22,9 @@ def test_it_goes_from_text_to_its_table_and_resumes(tmp_path, pretrained, squad)
     for seed, name in enumerate(["enwiki.txt.gz", "enwiki-more.txt.xz", "novels.txt.xz"]):
         packer = gzip if name.endswith("gz") else lzma
         (text / name).write_bytes(packer.compress(samples.as_text(samples.documents(seed=seed)).encode()))
+    run("extract_backbone", pretrained, "--output", tmp_path / "peer")
     write_pairs(tmp_path / "my pairs")
-    env = environment() | {"PERCENT": "1", "SHAPE": samples.SHAPE, "PEER": str(pretrained / "checkpoint-0000008.pt")}
+    env = environment() | {"PERCENT": "1", "SHAPE": f"{samples.SHAPE},num_attention_heads=4", "PEER": "peer"}
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
 
     def record(**more):
