@@ -3,8 +3,8 @@
     python baselines/pretrain_matching.py --data shards --output_dir run --model_name tiny \\
         --config_overrides num_hidden_layers=4,num_attention_heads=4
 
-Questions and pairs of sentences call for comparing two texts, which a briefly trained masked LM can't do. Two more
-losses teach it that from the text alone. It takes pretrain_electra.py's flags, and a run exports and fine-tunes as a
+Questions and pairs of sentences call for comparing two texts, which a briefly trained masked LM does badly. Two
+more losses teach it from the text alone. It takes pretrain_electra.py's flags, and a run exports and fine-tunes as a
 plain masked LM. Copied elsewhere, it needs model.py and pretrain_electra.py beside it.
 """
 
