@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Our best small encoder, from raw text to its scores beside its own untrained start and Google's BERT-Tiny.
-# docs/record.md explains each choice.
+# An attempt at a record, from raw text to its scores beside its own untrained start and Google's BERT-Tiny.
+# docs/record.md describes the network and its two stages.
 #
 # Usage: baselines/record.sh TEXT BLIMP SQUAD_TRAIN SQUAD_DEV
 #
@@ -32,15 +32,15 @@ pretrain() {  # RUN FLAGS...; a run that was told to stop ends the script too
   [ -f "$1/FINISHED" ]
 }
 
-if [ ! -f novels.txt ]; then
-  { gzip -dc "$text/enwiki.txt.gz" && echo && xz -dc "$text/enwiki-more.txt.xz"; } | sentences wiki.txt
-  xz -dc "$text/novels.txt.xz" | sentences novels.txt
-  mv wiki.txt.partial wiki.txt
-  mv novels.txt.partial novels.txt
+if [ ! -f novels-by-sentence.txt ]; then
+  { gzip -dc "$text/enwiki.txt.gz" && echo && xz -dc "$text/enwiki-more.txt.xz"; } | sentences wiki-by-sentence.txt
+  xz -dc "$text/novels.txt.xz" | sentences novels-by-sentence.txt
+  mv wiki-by-sentence.txt.partial wiki-by-sentence.txt
+  mv novels-by-sentence.txt.partial novels-by-sentence.txt
 fi
-prepare long-rows --input wiki.txt novels.txt --max_seq_length 128 --vocab_size 8192
-prepare short-wiki --input wiki.txt --max_seq_length 32 --tokenizer long-rows
-prepare short-novels --input novels.txt --max_seq_length 32 --tokenizer long-rows
+prepare long-rows --input wiki-by-sentence.txt novels-by-sentence.txt --max_seq_length 128 --vocab_size 8192
+prepare short-wiki --input wiki-by-sentence.txt --max_seq_length 32 --tokenizer long-rows
+prepare short-novels --input novels-by-sentence.txt --max_seq_length 32 --tokenizer long-rows
 
 shape=num_hidden_layers=6,hidden_size=192,embedding_size=192,num_attention_heads=6,intermediate_size=768
 long=(--data long-rows --model_name tiny --config_overrides "${SHAPE:-$shape}" --mask_prob 0.3 --global_batch_size 64)
