@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# An attempt at a record, from raw text to its scores beside its own untrained start and Google's BERT-Tiny.
-# docs/record.md describes the network and its two stages.
+# Our record, from raw text to its scores beside its own untrained start and Google's BERT-Tiny.
+# docs/record.md describes the network and its three stages.
 #
 # Usage: baselines/record.sh TEXT BLIMP SQUAD_TRAIN SQUAD_DEV
 #
@@ -8,7 +8,7 @@
 # go into the current folder, and the scores into scores/table.md and scores/plot.svg. Run it again and it resumes.
 #
 # To try a variant, take an empty folder and set some of these variables:
-#   PERCENT (100) of the steps   SHAPE   LONG_FLAGS and SHORT_FLAGS, for the two stages   PROCESSES (2)   PEER
+#   PERCENT (100) of the steps   SHAPE   SHORT_FLAGS, LONG_FLAGS and WHOLE_FLAGS, for the stages   PROCESSES (2)   PEER
 set -euo pipefail
 [ $# = 4 ] || { echo "error: give TEXT BLIMP SQUAD_TRAIN SQUAD_DEV; the top of $0 says what they are" >&2; exit 1; }
 root=$(cd "$(dirname "$0")/.." && pwd) text=$1 percent=${PERCENT:-100} processes=${PROCESSES:-2}
@@ -16,11 +16,16 @@ for input in "$text"/{enwiki.txt.gz,enwiki-more.txt.xz,novels.txt.xz} "${@:2}"; 
   [ -e "$input" ] || { echo "error: $input does not exist; the top of $0 says what to give" >&2; exit 1; }
 done
 [[ $percent =~ ^[1-9][0-9]*$ ]] || { echo "error: PERCENT is $percent; make it a whole number above 0" >&2; exit 1; }
-read -ra long_flags <<<"${LONG_FLAGS:-}"
 read -ra short_flags <<<"${SHORT_FLAGS:-}"
+read -ra long_flags <<<"${LONG_FLAGS:-}"
+read -ra whole_flags <<<"${WHOLE_FLAGS:-}"
 
-sentences() {  # FILE; with one on each line, nearly every row gets two segments
-  LC_ALL=C sed -E 's/([a-z)][.?!]) ([A-Z])/\1\n\2/g' >"$1.partial"
+by_sentence() {  # with one on each line, nearly every row gets two segments
+  LC_ALL=C sed -E 's/([a-z)][.?!]"?) ("?[A-Z])/\1\n\2/g'
+}
+apart() {  # ENDINGS; each short sentence, without quotation marks, as a document and so as a row
+  LC_ALL=C sed -E "s/\"//g; s/(^| )'/\1/g; s/([,.?!])'/\1/g" | by_sentence |
+    LC_ALL=C sed -En "/(Mrs?|Dr|St)\.$/d; s/^[A-Z].{10,110}[$1]$/&\n/p"
 }
 prepare() {  # OUTPUT FLAGS...
   [ -f "$1/manifest.json" ] || python "$root/prepare_data.py" --short_seq_prob 0 --valid_fraction 0.01 --output "$@"
@@ -32,25 +37,33 @@ pretrain() {  # RUN FLAGS...; a run that was told to stop ends the script too
   [ -f "$1/FINISHED" ]
 }
 
-if [ ! -f novels-by-sentence.txt ]; then
-  { gzip -dc "$text/enwiki.txt.gz" && echo && xz -dc "$text/enwiki-more.txt.xz"; } | sentences wiki-by-sentence.txt
-  xz -dc "$text/novels.txt.xz" | sentences novels-by-sentence.txt
-  mv wiki-by-sentence.txt.partial wiki-by-sentence.txt
-  mv novels-by-sentence.txt.partial novels-by-sentence.txt
+if [ ! -f whole-questions/manifest.json ]; then
+  { gzip -dc "$text/enwiki.txt.gz" && echo && xz -dc "$text/enwiki-more.txt.xz"; } | by_sentence >wiki-by-sentence.txt
+  xz -dc "$text/novels.txt.xz" | by_sentence >novels-by-sentence.txt
+  apart '.?!' <wiki-by-sentence.txt >wiki-apart.txt
+  apart '.?!' <novels-by-sentence.txt >novels-apart.txt
+  apart '?' <novels-by-sentence.txt >questions-apart.txt
 fi
 prepare long-rows --input wiki-by-sentence.txt novels-by-sentence.txt --max_seq_length 128 --vocab_size 8192
-prepare short-wiki --input wiki-by-sentence.txt --max_seq_length 32 --tokenizer long-rows
-prepare short-novels --input novels-by-sentence.txt --max_seq_length 32 --tokenizer long-rows
+for name in wiki novels; do
+  prepare short-$name --input $name-by-sentence.txt --max_seq_length 32 --tokenizer long-rows
+done
+for name in wiki novels questions; do  # these warn of padding and of rows with one segment, which are both meant
+  prepare whole-$name --input $name-apart.txt --max_seq_length 32 --tokenizer long-rows
+done
 
 shape=num_hidden_layers=6,hidden_size=192,embedding_size=192,num_attention_heads=6,intermediate_size=768
-long=(--data long-rows --model_name tiny --config_overrides "${SHAPE:-$shape}" --mask_prob 0.3 --global_batch_size 64)
-long+=(--lr 4e-3 --warmup_steps 50 --lr_schedule wsd --num_train_steps $((30 * percent)) "${long_flags[@]}")
-pretrain control "${long[@]}" --num_train_steps 1 --do_train  # the first step's rate is 0
-pretrain long "${long[@]}"
-pretrain short --init long --data short-wiki short-novels --data_weights 1 1 --global_batch_size 256 --match_weight 1 \
-  --lr 3e-3 --lr_schedule linear --num_train_steps $((60 * percent)) "${short_flags[@]}"
-python "$root/extract_backbone.py" short --output record
+short=(--data short-wiki short-novels --data_weights 1 1 --model_name tiny --config_overrides "${SHAPE:-$shape}")
+short+=(--mask_prob 0.3 --replace_prob 1 --match_weight 1 --global_batch_size 512 --lr 3e-3 --warmup_steps 100)
+short+=(--lr_schedule wsd --num_train_steps $((42 * percent)) "${short_flags[@]}")
+pretrain control "${short[@]}" --num_train_steps 1 --do_train  # the first step's rate is 0
+pretrain short "${short[@]}"
+pretrain long --init short --data long-rows --global_batch_size 128 --lr 1.5e-3 --lr_schedule linear \
+  --num_train_steps $((5 * percent)) "${long_flags[@]}"
+pretrain whole --init long --data whole-novels whole-wiki whole-questions short-wiki --data_weights 2 1 1 1 \
+  --global_batch_size 512 --lr 1e-3 --num_train_steps $((4 * percent)) "${whole_flags[@]}"
 python "$root/extract_backbone.py" control --output start
+python "$root/extract_backbone.py" whole --output record
 
 python "$root/baselines/compare_models.py" --output_dir scores --seeds 1 --rates 1e-3 \
   --models record=record "its start=start" "BERT-Tiny=${PEER:-google/bert_uncased_L-2_H-128_A-2}" --tasks \

@@ -21,7 +21,8 @@ def test_it_goes_from_text_to_its_table_and_resumes(tmp_path, pretrained, squad)
     (text := tmp_path / "my text").mkdir()
     for seed, name in enumerate(["enwiki.txt.gz", "enwiki-more.txt.xz", "novels.txt.xz"]):
         packer = gzip if name.endswith("gz") else lzma
-        (text / name).write_bytes(packer.compress(samples.as_text(samples.documents(seed=seed)).encode()))
+        prose = [[line.capitalize()[:-1] + ".?"[len(line) % 2] for line in doc] for doc in samples.documents(200, seed)]
+        (text / name).write_bytes(packer.compress(samples.as_text(prose).encode()))
     run("extract_backbone", pretrained, "--output", tmp_path / "peer")
     write_pairs(tmp_path / "my pairs")
     env = environment() | {"PERCENT": "1", "SHAPE": f"{samples.SHAPE},num_attention_heads=4", "PEER": "peer"}
@@ -31,11 +32,11 @@ def test_it_goes_from_text_to_its_table_and_resumes(tmp_path, pretrained, squad)
         words = [SCRIPT, text, "my pairs", squad, squad]
         return subprocess.run(words, cwd=tmp_path, env=env | more, capture_output=True, text=True)
 
-    assert record(SHORT_FLAGS="--max_minutes 1e-6").returncode and not (tmp_path / "record").exists()
-    long = snapshot(tmp_path / "long")
+    assert record(LONG_FLAGS="--max_minutes 1e-6").returncode and not (tmp_path / "record").exists()
+    short = snapshot(tmp_path / "short")
     assert (done := record()).returncode == 0, done.stdout + done.stderr
-    assert snapshot(tmp_path / "long") == long
-    assert [last_state(tmp_path / name)["step"] for name in ("control", "long", "short")] == [1, 30, 60]
+    assert snapshot(tmp_path / "short") == short
+    assert [last_state(tmp_path / name)["step"] for name in ("control", "short", "long", "whole")] == [1, 42, 5, 4]
     with open(tmp_path / "scores/table.csv") as file:
         cells = {(row["model"], row["task"]) for row in csv.DictReader(file) if row["mean"]}
     assert cells == {(name, task) for name in ("record", "its start", "BERT-Tiny") for task in ("BLiMP", "SQuAD")}
