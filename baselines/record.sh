@@ -61,7 +61,7 @@ pretrain short "${short[@]}"
 pretrain long --init short --data long-rows --global_batch_size 128 --lr 1.5e-3 --lr_schedule linear \
   --num_train_steps $((5 * percent)) "${long_flags[@]}"
 pretrain whole --init long --data whole-novels whole-wiki whole-questions short-wiki --data_weights 2 1 1 1 \
-  --global_batch_size 512 --lr 1e-3 --num_train_steps $((4 * percent)) "${whole_flags[@]}"
+  --global_batch_size 512 --lr 1e-3 --num_train_steps $((20 * percent)) "${whole_flags[@]}"
 python "$root/extract_backbone.py" control --output start
 python "$root/extract_backbone.py" whole --output record
 

@@ -36,7 +36,7 @@ def test_it_goes_from_text_to_its_table_and_resumes(tmp_path, pretrained, squad)
     short = snapshot(tmp_path / "short")
     assert (done := record()).returncode == 0, done.stdout + done.stderr
     assert snapshot(tmp_path / "short") == short
-    assert [last_state(tmp_path / name)["step"] for name in ("control", "short", "long", "whole")] == [1, 42, 5, 4]
+    assert [last_state(tmp_path / name)["step"] for name in ("control", "short", "long", "whole")] == [1, 42, 5, 20]
     with open(tmp_path / "scores/table.csv") as file:
         cells = {(row["model"], row["task"]) for row in csv.DictReader(file) if row["mean"]}
     assert cells == {(name, task) for name in ("record", "its start", "BERT-Tiny") for task in ("BLiMP", "SQuAD")}
