@@ -114,10 +114,11 @@ def test_every_shared_question_file_runs(tmp_path, data):
     text, backbone = data / "text/enwiki.wikiextractor.txt", tmp_path / "run"
     run("prepare_data", "--input", text, "--output", tmp_path / "shards", "--vocab_size", 4000)  # for fewer windows
     run(*samples.pretraining(tmp_path / "shards", backbone, steps=1), "--do_train")
-    flags = ["--max_seq_length", 384, "--qa_head", "linear"]
+    flags = ["--max_seq_length", 384, "--qa_head", "linear", "--allow_unknown"]
     files = [*data.glob("squad/*"), *data.glob("multilingual/*")]
     for file in files:
-        output = run(*samples.finetuning(backbone, file, tmp_path / file.name, steps=2), *flags, "--allow_unknown")
+        dev = data / "squad/dev-v1.1.json" if "rebuilt" in file.name else file  # 87,599 answers would take minutes
+        output = run(*samples.finetuning(backbone, file, tmp_path / file.name, steps=2), *flags, "--dev_file", dev)
         print(next(line for line in output.splitlines() if " windows; " in line))
         results, texts = (
             json.loads((tmp_path / file.name / f"{name}.json").read_text()) for name in ("results", "predictions")
