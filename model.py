@@ -521,10 +521,14 @@ class Generator(Network):
         return self.logits(x.gather(1, index))  # the states there are [batch, slots, hidden]
 
     def logits(self, x: Tensor) -> Tensor:
+        return self.score_words(self.transform(x))
+
+    def score_words(self, vectors: Tensor) -> Tensor:
+        """Return the logits for vectors as wide as the word table, which is tied to the embeddings."""
         padding = -len(self.lm_bias) % VOCAB_BLOCK
         table = F.pad(self.encoder.embeddings.word.weight, (0, 0, 0, padding))
         bias = F.pad(self.lm_bias, (0, padding), value=-math.inf)
-        return F.linear(self.transform(x), table, bias)
+        return F.linear(vectors, table, bias)
 
 
 class Discriminator(Network):

@@ -96,6 +96,8 @@ class Settings(PretrainingSettings):
     disc_weight: float = flag(50.0, "weight of the discriminator's loss", m.NON_NEGATIVE)
     temperature: float = flag(1.0, "of the generator's samples", m.POSITIVE)
     disallow_correct: bool = flag(False, "never sample the original token")
+    match_weight: float = flag(0.0, "weight of the losses for finding shared words; 4 under fast", m.NON_NEGATIVE)
+    restore_weight: float = flag(0.0, "weight of the loss for naming the originals; 1 under fast", m.NON_NEGATIVE)
 
     dry_run: bool = flag(
         False, "take a few steps, say what the run will cost, and leave no file", free=True, group="the run"
@@ -106,6 +108,8 @@ class Settings(PretrainingSettings):
         separate = [name for name in (self.init_discriminator, self.init_generator) if name]
         if (self.init and separate) or (self.objective == "mlm" and len(separate) == 2):
             raise UserError("--init names every network, and --objective mlm trains one; give only one --init flag")
+        if self.objective == "mlm" and self.restore_weight and "restore_weight" in self.given:
+            raise UserError("a masked LM names the original tokens anyway; drop --restore_weight")
 
     @property
     def shares_embeddings(self) -> bool:
@@ -520,7 +524,7 @@ class Pretraining(nn.Module):
 
 
 class Electra(Pretraining):
-    """Both networks on shared embeddings, or for masked-LM training the generator alone."""
+    """Both networks on shared embeddings, or a masked LM alone. The fast recipe also has `_add_side_losses`."""
 
     def __init__(self, configs: dict[str, Config], args: Settings) -> None:
         super().__init__(configs, args)
@@ -968,6 +972,7 @@ def build_model(args: Settings, corpus: Corpus, starts: dict[str, SavedModel], k
     """Make new networks of the preset's shape, or those of the `starts`."""
     torch.manual_seed(args.seed)
     model = kind(_configs(args, corpus, starts), args)
+    _add_side_losses(model, corpus, matches=args.match_weight > 0)
     if starts:
         _fill_from(starts, model, corpus)
     elif args.recipe == "fast":
@@ -1046,9 +1051,10 @@ def _table_shapes(donors: list[Config], corpus: Corpus) -> dict[str, Any]:
 
 # ---- The fast recipe -------------------------------------------------------------------------------------------------
 #
-# Other defaults and a head start. The networks and losses stay plain; docs/learning.md says what each part does.
+# Other defaults, a head start and side losses. The networks stay plain; docs/learning.md says what each part does.
 
 _WORD_RATE = 6.0  # times that of Adam's other weights, since word vectors start ten times larger
+_OUTPUT_NORM = 3.4  # of the vectors that score those words; longer ones would drown the bias
 
 
 def _fast_defaults(preset: m.Preset, given: dict[str, Any]) -> dict[str, Any]:
@@ -1067,9 +1073,11 @@ def _fast_defaults(preset: m.Preset, given: dict[str, Any]) -> dict[str, Any]:
         "warmup_steps": preset.warmup_steps // 5,
         "num_train_steps": 8000 if preset is PRESETS["tiny"] else preset.num_train_steps // 10,
     }
+    if given.get("objective") != "mlm" and not config.modern:
+        defaults |= {"match_weight": 4.0, "restore_weight": 1.0}
     if defaults["optimizer"] == "muon":  # an update's effect on the output grows as the root of width and of depth
-        size = preset.config.hidden_size * preset.config.num_hidden_layers
-        defaults["lr"] = round(6e-3 * math.sqrt(256 / size), 4)
+        size = max(1, config.hidden_size * config.num_hidden_layers / 256)  # over that of `tiny`
+        defaults["lr"] = round(6e-3 / math.sqrt(size), 4)
     return defaults
 
 
@@ -1124,7 +1132,7 @@ def _give_head_start(model: Electra, corpus: Corpus) -> None:
     generator = model.generator
     for table in _tables(model, "word"):
         table.mul_(10)
-    generator.lm_norm.weight.fill_(3.4 / math.sqrt(model.config.embedding_size))  # or such words would drown the bias
+    generator.lm_norm.weight.fill_(_OUTPUT_NORM / math.sqrt(model.config.embedding_size))
     counts = corpus.token_counts(len(generator.lm_bias)) + 1
     generator.lm_bias.copy_((counts / counts.sum()).log())
 
@@ -1218,6 +1226,102 @@ def _aim_at_copies(encoder: Any, frequencies: Tensor) -> None:
         _heads(encoder, 1)[:2, 0, :units] *= is_slow[:, None]
 
 
+# ---- The fast recipe's side losses -----------------------------------------------------------------------------------
+#
+# Calling a token replaced or not takes one bit. These losses ask more of the last layer, through heads of their own.
+
+_RARE = 1e-3  # a token's share of the text, below which a match says something
+_NEAR = 8  # tokens on each side
+
+
+def _add_side_losses(model: Any, corpus: Corpus, matches: bool) -> None:
+    """Give the model the heads of its side losses, and add those losses to whatever its `forward` returns."""
+    restores = model.args.restore_weight and model.discriminator is not None
+    if not (matches or restores):
+        return
+    if matches:
+        _add_matching_head(model, corpus)
+    if restores:
+        _add_restoring_head(model)
+    states: list[Tensor] = []  # the main network's, from its last pass
+
+    def keep_states(_: nn.Module, inputs: Any, x: Tensor) -> None:
+        states[:] = [x]
+
+    def add_losses(_: nn.Module, inputs: tuple[Batch, Tensor], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        batch, totals = inputs
+        loss, calls, corrupted = outputs
+        totals = totals + 1e-6
+        x = states.pop()
+        if matches:
+            seen = batch.masked_ids if model.discriminator is None else corrupted
+            summed = _matching_loss(model, x, seen, batch.segments, corpus.special)
+            loss = loss + model.args.match_weight * summed / totals[1]
+        if restores:
+            loss = loss + model.args.restore_weight * _restoring_loss(model, x, batch) / totals[0]
+        return loss, calls, corrupted
+
+    (model.discriminator or model.generator).encoder.register_forward_hook(keep_states)
+    model.register_forward_hook(add_losses)
+
+
+def _add_matching_head(model: Any, corpus: Corpus) -> None:
+    has_no_free_head = model.args.recipe == "fast" and model.config.num_attention_heads <= 2
+    if model.discriminator is None and has_no_free_head:
+        raise UserError(
+            "the fast recipe aims two heads at a token's neighbours, which leaves a masked LM none to learn matching; "
+            "start a network with more, as by --config_overrides num_attention_heads=4"
+        )
+    model.match_out = m.linear(model.config.hidden_size, 2)
+    counts = corpus.token_counts(model.config.vocab_size)
+    is_rare = counts < _RARE * counts.sum()
+    is_rare[list(corpus.special)] = False
+    model.is_rare = nn.Buffer(is_rare)
+    model.rebuilt += ("is_rare",)
+
+
+def match_targets(ids: Tensor, segments: Tensor, is_rare: Tensor) -> Tensor:
+    """Return [rows, length, 2]: if the other segment has a token too, and from 0 to 1 how many rare ones near it."""
+    vocab = len(is_rare)
+    present = is_rare.new_zeros(len(ids), 2 * vocab)  # each token in the first segment, then each in the second
+    present = present.scatter(1, ids + vocab * segments, True)
+    found = present.gather(1, ids + vocab * (1 - segments))
+
+    def around(x: Tensor) -> Tensor:
+        return F.pad(x, (_NEAR, _NEAR)).unfold(1, 2 * _NEAR + 1, 1)  # [rows, length, places near it]
+
+    on_its_side = around(segments) == segments[..., None]
+    counts = (around(found & is_rare[ids]) & on_its_side).sum(2)
+    return torch.stack([found.float(), (counts / 3).tanh()], 2)
+
+
+def _matching_loss(model: Any, x: Tensor, ids: Tensor, segments: Tensor, special: m.SpecialIds) -> Tensor:
+    """Return the summed loss on `match_targets`. They come from the row as it was seen, and give no original away."""
+    wanted = match_targets(ids, segments, model.is_rare)
+    losses = F.binary_cross_entropy_with_logits(model.match_out(x).float(), wanted, reduction="none")
+    losses = losses + wanted.xlogy(wanted) + (1 - wanted).xlogy(1 - wanted)  # so that a perfect call costs 0
+    is_word = functools.reduce(torch.logical_and, [ids != token for token in special])
+    model.metrics["match_loss"] = mean_over(losses[..., 0], is_word)
+    model.metrics["near_loss"] = mean_over(losses[..., 1], is_word)
+    return (losses.sum(2) * is_word).sum()
+
+
+def _add_restoring_head(model: Any) -> None:
+    width = model.configs["generator"].embedding_size
+    norm = nn.LayerNorm(width)
+    nn.init.constant_(norm.weight, _OUTPUT_NORM / math.sqrt(width))
+    model.restore = nn.Sequential(m.linear(model.config.hidden_size, width), nn.GELU(), norm)
+
+
+def _restoring_loss(model: Any, x: Tensor, batch: Batch) -> Tensor:
+    """Return the discriminator's summed loss at naming the original token in each chosen position."""
+    vectors = model.restore(x.take_along_dim(batch.positions[..., None], 1))
+    targets = batch.ids.gather(1, batch.positions)
+    losses, _, _ = model.loss_and_sample(model.generator.score_words(vectors), targets, batch.uniforms)
+    model.metrics["restore_loss"] = mean_over(losses, batch.used)
+    return (losses * batch.used).sum()
+
+
 # ---- --init: from a saved model -------------------------------------------------------------------------------------
 
 # The settings with which other people's masked LMs were trained, where they differ from ours.
@@ -1303,6 +1407,11 @@ def _settings_for_init(args: Settings, starts: dict[str, SavedModel], corpus: Co
         defaults["num_train_steps"] = max(10, math.ceil(3 * corpus.train.rows / rows))
     if args.init and "discriminator" not in starts:
         defaults["objective"] = "mlm"
+    same_objective = (defaults | given).get("objective", "electra") == then.get("objective")
+    has_heads = args.do_train or Path(saved.source).is_file()  # an export has none to score the side losses with
+    for name in ("match_weight", "restore_weight"):  # they go on only where that run had them
+        if name not in defaults or not (same_objective and has_heads):
+            defaults[name] = getattr(type(args), name)
     defaults["seed"] = (then.get("seed", -1) + 1) % 2**32  # or it would read the same rows under the same masks again
     defaults["architecture"] = "modernbert" if saved.config.modern else "electra"
     if given.get("architecture", defaults["architecture"]) != defaults["architecture"]:
@@ -1480,6 +1589,7 @@ def pretrain(flags: Settings, kind: _Kind = Electra) -> None:
         configs = m.configs_in(state, args.output_dir)
         configs = {part: m.with_dropout(configs[part], args) for part in configs}
         model = kind(configs, args)
+        _add_side_losses(model, corpus, matches="is_rare" in state["model"])
     else:  # before its folder is made, so that a mistake leaves nothing
         model = build_model(args, corpus, starts, kind)
 

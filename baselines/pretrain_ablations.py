@@ -150,7 +150,7 @@ class Frequencies(nn.Module):
 class UnigramGenerator(Variant):
     """Replacements are drawn by their frequency in the training text."""
 
-    unused = _GENERATOR_FLAGS
+    unused = (*_GENERATOR_FLAGS, "restore_weight")
     rebuilt = ("generator.",)  # from each run's own text
 
     def change(self, corpus: Corpus) -> None:
@@ -192,7 +192,7 @@ class Electric(Variant):
     """An energy-based cloze model, trained by noise-contrastive estimation against the two towers."""
 
     defaults = {"generator_units_scale": 0.25}
-    unused = ("init_generator", "replace_prob")
+    unused = ("init_generator", "replace_prob", "restore_weight")
 
     def change(self, corpus: Corpus) -> None:
         self.special = corpus.special

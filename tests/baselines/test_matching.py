@@ -1,20 +1,15 @@
 """The masked LM that learns which tokens two segments share."""
 
-import functools
 import json
 import math
 
-import pretrain_matching
 import pytest
 import samples
 import torch
 import transformers
-from harness import assert_same_weights, batch_of, last_state, records, refuse, run
-from hypothesis import given
-from hypothesis import strategies as st
+from harness import assert_same_weights, batch_of, last_state, prepared, records, refuse, run
 
 import model
-import pretrain_electra
 
 
 def command(shards, output, steps=4, heads=4):
@@ -22,29 +17,11 @@ def command(shards, output, steps=4, heads=4):
     return ["baselines/pretrain_matching", *flags, "--config_overrides", f"{samples.SHAPE},num_attention_heads={heads}"]
 
 
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=40), st.integers(0, 40))
-def test_the_targets_are_those_of_a_plain_loop(ids, cut):
-    sides = [int(i >= cut) for i in range(len(ids))]
-    found = [x in (ids[:cut] if side else ids[cut:]) for x, side in zip(ids, sides, strict=True)]
-    counts = [
-        sum(found[j] and ids[j] > 2 and sides[j] == side and abs(i - j) <= 8 for j in range(len(ids)))
-        for i, side in enumerate(sides)
-    ]
-    expected = [[float(x), math.tanh(count / 3)] for x, count in zip(found, counts, strict=True)]
-    actual = pretrain_matching.match_targets(torch.tensor([ids]), torch.tensor([sides]), torch.arange(10) > 2)
-    torch.testing.assert_close(actual, torch.tensor([expected]))
-
-
 def test_it_adds_its_losses_to_the_plain_masked_lm(job_for, shards, tmp_path):
-    words = [*command(shards, tmp_path)[1:], "--objective", "mlm", "--match_weight", 3]
-    flags = model.read_flags(pretrain_matching.Settings, None, list(map(str, words)))
-    args = pretrain_matching.Settings(**pretrain_electra.with_preset(flags))
-    corpus, job = pretrain_electra.Corpus(args), job_for(args)
-    ours = pretrain_electra.build_model(args, corpus, {}, functools.partial(pretrain_matching.Matching, corpus=corpus))
-    plain, batch = (
-        pretrain_electra.build_model(args, corpus, {}),
-        batch_of(ours, corpus, corpus.train, range(8), 8, job),
-    )
+    flags = [*command(shards, tmp_path)[1:], "--objective", "mlm"]
+    ours, corpus, job = prepared(job_for, shards, *flags, "--match_weight", 3)
+    plain, _, _ = prepared(job_for, shards, *flags)
+    batch = batch_of(ours, corpus, corpus.train, range(8), 8, job)
     ours.match_out.weight.data.zero_()  # so every call is one half
     added = ours(batch, ours.totals(batch))[0] - plain(batch, plain.totals(batch))[0]
 
@@ -64,8 +41,8 @@ def test_a_run_resumes_on_two_ranks_and_exports(tmp_path, shards, pretrained):
     report = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "model", output_loading_info=True)[1]
     assert not any(report.values())
 
-    assert "match_weight = 4" in refuse(*samples.pretraining(shards, tmp_path / "run", 4))
-    assert "another script" in refuse(*command(shards, pretrained))
+    assert "objective = mlm" in refuse(*samples.pretraining(shards, tmp_path / "run", 4))
+    assert "objective = electra" in refuse(*command(shards, pretrained))
     assert "none to learn matching" in refuse(*command(shards, tmp_path / "x", heads=2))
     assert "drop --objective" in refuse(*command(shards, tmp_path / "x"), "--objective", "electra")
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import pretrain_ablations
-import pretrain_matching
 
 import model as m
 import pretrain_electra
@@ -48,9 +47,6 @@ def _as_it_began(run: Path, state: dict[str, Any], shards: tuple[str, ...]) -> t
     if "variant" in settings:
         script = pretrain_ablations
         kind = pretrain_ablations.VARIANTS.get(settings["variant"])
-    elif "match_weight" in settings:
-        script = pretrain_matching
-        kind = pretrain_matching.Matching
     if kind is None:
         raise UserError(f"this code has no --variant {settings['variant']}")
 

@@ -266,6 +266,9 @@ def into_rows(entries: list[Entry]) -> list[list[Entry]]:
     return rows
 
 
+_IF_ABSENT = {"variant": None, "match_weight": 0.0, "restore_weight": 0.0}  # settings that not every run records
+
+
 def _require_same_method(one: Entry, other: Entry) -> None:
     """Refuse runs under one name that differ in more than their seed, their shards or their length."""
     free = {"seed", "data", "init", "init_discriminator", "init_generator", "num_train_steps"}
@@ -273,10 +276,10 @@ def _require_same_method(one: Entry, other: Entry) -> None:
         free.add("warmup_steps")
     keys = (one.method.keys() & other.method.keys()) - free
     if one.is_ours and other.is_ours:
-        keys |= {"variant", "match_weight"}  # which only their own scripts have
+        keys |= _IF_ABSENT.keys()
     for key in sorted(keys):
-        value = m.plain_values(one.method.get(key))
-        other_value = m.plain_values(other.method.get(key))
+        value = m.plain_values(one.method.get(key, _IF_ABSENT.get(key)))
+        other_value = m.plain_values(other.method.get(key, _IF_ABSENT.get(key)))
         if value != other_value:
             raise UserError(
                 f"models under one name are seeds of one method, but {one.source} has {key} {value} and "
