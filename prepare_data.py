@@ -10,6 +10,7 @@ Text files hold a sentence or paragraph a line, and a blank line between documen
 WikiExtractor's files are read too, also in gzip, bzip2, xz, Zstandard or tar. All of it streams; no token is dropped.
 """
 
+import bisect
 import bz2
 import codecs
 import csv
@@ -88,6 +89,7 @@ class Settings:
     max_seq_length: int = flag(128, "tokens per row", m.number(int, "[5, 1048576]"), also="--max_seq_len")
     short_seq_prob: float = flag(0.05, "share of rows that aim at a random shorter length", m.SHARE)
     join_documents: bool = flag(False, "fill a row with the next document, after a separator, in place of padding")
+    split_sentences: bool = flag(False, "let a segment end with any sentence, and not only with a line")
     whole_words: bool = flag(False, "also store where words start, which --whole_word_mask needs")
     seed: int = flag(0, "decides the held-out documents and the rows' cuts", m.WHOLE)
     num_process: int | None = flag(None, "cores to use (default: all)", m.number(int, "[1, 1024]"), free=True)
@@ -1027,6 +1029,13 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
 # ---- Lines to tokens, and tokens to documents ------------------------------------------------------------------------
 
 _HANGUL = re.compile("[\uac00-\ud7af]")
+_SENTENCE_END = re.compile(
+    r"""
+    [.?!।؟] (?<! \b[A-Z]\. ) (?<! \b[A-Z][a-z]\. ) ["'”’»)]* (?= \s )  # but not after an initial, or as in "Dr."
+    | [。？！] [」』”）]*                                               # these need no space after them
+    """,
+    re.VERBOSE,
+)
 _Chunk = list[str | None]
 
 
@@ -1034,13 +1043,17 @@ class _Line(NamedTuple):
     ids: list[int]
     starts: list[bool]  # whether each token starts a word; empty without --whole_words
     text: str = ""
+    cuts: Sequence[int] = ()  # the tokens that start a further sentence; empty without --split_sentences
 
 
-def tokenize(lines: _Texts, tokenizer: Tokenizer, whole_words: bool, counts: Counter[str]) -> Iterator[_Line | None]:
+def tokenize(
+    lines: _Texts, tokenizer: Tokenizer, whole_words: bool, counts: Counter[str], split_sentences: bool = False
+) -> Iterator[_Line | None]:
     """Give each line's tokens, and count what the vocabulary loses."""
     if _keeps_spaces(tokenizer):
         lines = _spaced(lines)
-    encode = tokenizer.encode_batch if whole_words else tokenizer.encode_batch_fast  # which gives no offsets
+    needs_offsets = whole_words or split_sentences
+    encode = tokenizer.encode_batch if needs_offsets else tokenizer.encode_batch_fast
     unknown = m.unknown_id(tokenizer)
     for chunk, encodings in _encode_ahead(lines, encode):
         with_unknown = []
@@ -1054,7 +1067,8 @@ def tokenize(lines: _Texts, tokenizer: Tokenizer, whole_words: bool, counts: Cou
                 with_unknown.append(text)
             if ids:
                 starts = _word_starts(text, encoding, counts) if whole_words else []
-                yield _Line(ids, starts, text)
+                cuts = _sentence_starts(text, encoding) if split_sentences else []
+                yield _Line(ids, starts, text, cuts)
         texts = list(filter(None, chunk))
         counts["HTML entities"] += len(_ENTITY.findall(" ".join(texts)))
         with_offsets = tokenizer.encode_batch(with_unknown, add_special_tokens=False)
@@ -1110,6 +1124,19 @@ def _spaced(lines: _Texts) -> Iterator[str | None]:
         follows_a_line = before and not isinstance(before, _Unended)
         yield f" {line}" if line and follows_a_line else line
         before = line
+
+
+def _sentence_starts(text: str, encoding: Any) -> list[int]:
+    """Give the tokens that start the line's second and later sentences. A wrong guess only moves a segment's end."""
+    has_capitals = not text.islower()
+    places = []
+    for end in _SENTENCE_END.finditer(text):
+        following = text[end.end() : end.end() + 2].strip()
+        if not (has_capitals and following[:1].islower()):  # as after "e.g."
+            places.append(end.end())
+    begins = [begin for begin, _ in encoding.offsets]
+    tokens = {bisect.bisect_left(begins, place) for place in places}
+    return sorted(tokens - {0, len(begins)})
 
 
 def _word_starts(text: str, encoding: Any, counts: Counter[str]) -> list[bool]:
@@ -1201,7 +1228,10 @@ def _documents(
     for group in _small_files_together(files[split]):
         found = Counter[str]()
         texts = read_lines(group, args, split, found, held_out=split == "valid")
-        lines = _stream_lines(texts, tokenizer) if args.stream else tokenize(texts, tokenizer, args.whole_words, found)
+        if args.stream:
+            lines = _stream_lines(texts, tokenizer)
+        else:
+            lines = tokenize(texts, tokenizer, args.whole_words, found, args.split_sentences)
         yield from _cut_into_documents(lines)
         where = f"{group[0]} and others" if group[1:] else group[0]
         m.require_coverage(found, where, args.allow_unknown)
@@ -1258,6 +1288,13 @@ def _lot_of(document: list[_Line], seed: int) -> float:
 _Layout = dict[str, Any]  # the entries of the manifest that say how to read the shards
 
 
+def _sentences(document: list[_Line]) -> Iterator[_Line]:
+    """Give the document's lines, each in as many parts as it has known sentences."""
+    for line in document:
+        for start, stop in itertools.pairwise([0, *line.cuts, len(line.ids)]):
+            yield _Line(line.ids[start:stop], line.starts[start:stop])
+
+
 class RowBuilder:
     """Makes rows from lines in the paper's way, except that what overflows a row opens the next one.
 
@@ -1282,7 +1319,7 @@ class RowBuilder:
         """Give the rows, unpadded, that this document completes."""
         if self._lines:
             self._lines.append(None)
-        for line in document:
+        for line in _sentences(document):
             self._lines.append(line)
             self._waiting += len(line.ids)
             while self._waiting >= self._target:
@@ -1328,7 +1365,7 @@ class RowBuilder:
 
     def _take(self, row: _Line) -> None:
         """Move as much of the next line into the row as leaves room for a [SEP]."""
-        ids, starts, _ = self._lines.popleft()  # type: ignore[misc]
+        ids, starts, *_ = self._lines.popleft()  # type: ignore[misc]
         room = self._length - 1 - len(row.ids)
         row.ids.extend(ids[:room])
         row.starts.extend(starts[:room])
@@ -1595,9 +1632,10 @@ def _warn(counts: Counter[str], rows: int, padding: float, args: Settings) -> No
             "--join_documents to fill the rows. If blank lines stand round headings, remove them: each ends a document"
         )
     if counts["rows of two segments"] < rows / 10:
+        remedy = "put each sentence on a line of its own" if args.split_sentences else "pass --split_sentences"
         say(
             f"warning: only {counts['rows of two segments'] / rows:.0%} of the rows have a second segment, which "
-            "SQuAD and sentence pairs rely on; it starts at a line break, so put each sentence on a line of its own"
+            f"SQuAD and sentence pairs rely on; {remedy}"
         )
     if counts["HTML entities"] > counts["characters"] / 10**5:
         say(f"warning: the text has {counts['HTML entities']:,} HTML entities, such as &amp;; use html.unescape on it")
@@ -1640,8 +1678,9 @@ def _recipe(args: Settings) -> dict[str, Any]:
     """Give the flags that decide the shards, as their manifest keeps them."""
     recipe = m.recipe_of(args)
     recipe["text_field"] = args.text_field or "text"
-    if not args.join_documents:  # so that the same shards have the same manifest in every release
-        del recipe["join_documents"]
+    for name in ("join_documents", "split_sentences"):
+        if not recipe[name]:  # so that the same shards have the same manifest in every release
+            del recipe[name]
     return recipe
 
 
@@ -1731,7 +1770,7 @@ def _refuse_idle_flags(args: Settings, files: _Files, tokenizer: Tokenizer | Non
     """Refuse a flag that would have no effect on this job."""
     reasons = {}
     if args.stream:
-        for name in ("max_seq_length", "short_seq_prob", "join_documents", "whole_words"):
+        for name in ("max_seq_length", "short_seq_prob", "join_documents", "split_sentences", "whole_words"):
             reasons[name] = "a stream has no rows"
     if args.valid_input:
         reasons["valid_fraction"] = "--valid_input names the held-out text"

@@ -35,7 +35,7 @@ def test_joined_rows_keep_every_token_and_part_the_documents(sizes, length, shor
     rows += builder.flush()
 
     assert [i for row in rows for i in row.ids if i >= 10] == list(range(10, next(tokens)))
-    for ids, starts, _ in rows:
+    for ids, starts, *_ in rows:
         shape = "".join(str(i) if i < 10 else "t" for i in ids)
         assert len(ids) <= length and re.fullmatch(f"2t+({'3' * between}t+)*3", shape)
         assert all(after == SPECIAL.sep for token, after in itertools.pairwise(ids) if token in last_tokens)

@@ -37,7 +37,7 @@ def test_rows_give_back_exactly_the_tokens_in_order(docs, length, short_prob):
     token = 10
     for doc, rows in zip(docs, build(docs, length, short_prob), strict=True):
         assert [i for row in rows for i in row.ids if i >= 10] == list(range(token, token := token + sum(doc)))
-        for ids, starts, _ in rows:
+        for ids, starts, *_ in rows:
             assert len(ids) <= length and re.fullmatch("2t+3(t+3)?", "".join(str(i) if i < 10 else "t" for i in ids))
             assert starts == [i < 10 or i % 3 == 0 for i in ids]
 
