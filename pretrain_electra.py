@@ -1634,7 +1634,8 @@ def _run_to_the_end(plan: Plan, model: Electra, job: Job) -> None:
 def _contents(plan: Plan, model: Electra) -> dict[str, Any]:
     """Return what the run's checkpoints say of its model."""
     configs = model.configs
-    if plan.args.recipe == "fast" and not model.config.modern:  # whoever fine-tunes it should get the usual dropout
+    # A model with the fast recipe's layout fine-tunes best without dropout. Any other gets the usual one back.
+    if plan.args.recipe == "fast" and not (model.rates or model.config.modern):
         usual: dict[str, Any] = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
         configs = {part: replace(config, **usual) for part, config in configs.items()}
     tokenizer = plan.corpus.tokenizer

@@ -67,10 +67,11 @@ def test_a_new_weight_needs_no_second_edit(tmp_path, edited):
 
 
 def test_a_new_loss_term_is_logged_as_it_is_optimised(tmp_path, edited):
-    edited("A new loss term, and a metric").run(0, "--batch_size", 1, ranks=2)
+    edited("A new loss term, and a metric").run(0, "--batch_size", 1, "--match_weight", 0, ranks=2)
     for line in records(tmp_path / "run") + records(tmp_path / "run", "valid"):
         assert line["squared_logit"] > 1e-3
-        assert line["loss"] == pytest.approx(line["gen_loss"] + 20 * line["disc_loss"] + 5 * line["squared_logit"])
+        unedited = line["gen_loss"] + 20 * line["disc_loss"] + line["restore_loss"]
+        assert line["loss"] == pytest.approx(unedited + 5 * line["squared_logit"])
 
 
 def test_a_new_flag_guards_resume_and_new_fields_keep_their_types(tmp_path, edited):

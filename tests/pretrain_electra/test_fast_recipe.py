@@ -29,7 +29,8 @@ def settings(*flags):
 def new_model(shape, length):
     args = settings("--model_name", SHAPES[shape][0], "--config_overrides", SHAPES[shape][1])
     tokenizer = SimpleNamespace(get_vocab=lambda: {"last": 999})
-    corpus = SimpleNamespace(length=length, tokenizer=tokenizer, token_counts=torch.arange)
+    special = m.SpecialIds(0, 1, 2, 3)
+    corpus = SimpleNamespace(length=length, tokenizer=tokenizer, special=special, token_counts=torch.arange)
     return pe.build_model(args, corpus, {}).requires_grad_(False)
 
 
@@ -92,7 +93,26 @@ def test_two_ranks_resume_to_the_same_bits_and_learn_what_one_does(shards, fast,
     assert scores["disc_loss"] == pytest.approx(records(fast, "valid")[-1]["disc_loss"], rel=1e-4)
 
 
-def test_the_export_is_a_plain_electra_with_the_usual_dropout(fast, tmp_path):
+def test_the_rate_follows_the_shape_and_is_never_above_tinys():
+    def rate(overrides):
+        return settings("--model_name", "tiny", "--config_overrides", overrides).lr
+
+    assert rate("num_hidden_layers=12,hidden_size=256") == settings("--model_name", "small").lr
+    assert (rate("num_hidden_layers=8"), rate("hidden_size=32")) == (3e-3, 6e-3)
+
+
+def test_it_is_fine_tuned_without_dropout_unless_it_went_on_from_another_recipe(
+    shards, fast, pretrained, squad, tmp_path
+):
+    flags = ["--data", shards, "--init", pretrained, "--recipe", "fast", "--num_train_steps", 1]
+    run("pretrain_electra", *flags, "--output_dir", tmp_path / "other")
+    assert m.load_model(str(tmp_path / "other")).config.hidden_dropout_prob == 0.1
+    run(*samples.finetuning(fast, squad, tmp_path / "qa", steps=1))
+    config = m.load_model(str(tmp_path / "qa/model")).config
+    assert config.hidden_dropout_prob == config.attention_probs_dropout_prob == 0
+
+
+def test_the_export_is_a_plain_electra(fast, tmp_path):
     run("extract_backbone", fast, "--output", tmp_path)
     theirs, report = transformers.AutoModelForPreTraining.from_pretrained(tmp_path, output_loading_info=True)
     saved, ids = m.load_model(str(fast)), torch.randint(400, (2, 30))
@@ -101,7 +121,7 @@ def test_the_export_is_a_plain_electra_with_the_usual_dropout(fast, tmp_path):
     torch.testing.assert_close(
         ours(ids, ids % 2, ids >= 0), theirs(ids, token_type_ids=ids % 2).logits, atol=1e-4, rtol=0
     )
-    assert not any(report.values()) and theirs.config.hidden_dropout_prob == 0.1
+    assert not any(report.values()) and theirs.config.hidden_dropout_prob == 0
     tables = theirs.electra.embeddings
     assert not tables.word_embeddings.weight[:, :5].any() and not tables.position_embeddings.weight[:, 4:].any()
 
