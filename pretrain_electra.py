@@ -86,6 +86,7 @@ class Settings(PretrainingSettings):
         "electra", "of new networks; a saved one keeps its own", group="the networks"
     )
     recipe: Literal["paper", "fast"] = flag("paper", "fast learns far more from few tokens; it is tiny's default")
+    word_rate: float = flag(6.0, "fast's factor on the word vectors' rate; 18 above tiny", m.POSITIVE)
     generator_units_scale: float = flag(None, "its width over the discriminator's (default: the preset's)", _SCALE)
     generator_layers_scale: float = flag(1.0, "its depth over the other's; 0.5 if cut from a masked LM", _SCALE)
     init_discriminator: str | None = flag(None, "like --init, for the discriminator", start=True, metavar="MODEL")
@@ -979,6 +980,8 @@ def build_model(args: Settings, corpus: Corpus, starts: dict[str, SavedModel], k
         _give_head_start(model, corpus)
     if args.recipe == "fast" and (not starts or _has_layout(model, starts)):
         _hold_layout(model)
+    elif "word_rate" in args.given:
+        raise UserError("--word_rate is for the large word vectors that --recipe fast starts; drop it")
     return model
 
 
@@ -1053,8 +1056,7 @@ def _table_shapes(donors: list[Config], corpus: Corpus) -> dict[str, Any]:
 #
 # Other defaults, a head start and side losses. The networks stay plain; docs/learning.md says what each part does.
 
-_WORD_RATE = 6.0  # times that of Adam's other weights, since word vectors start ten times larger
-_OUTPUT_NORM = 3.4  # of the vectors that score those words; longer ones would drown the bias
+_OUTPUT_NORM = 3.4  # of the vectors that score its large word vectors; longer ones would drown the bias
 
 
 def _fast_defaults(preset: m.Preset, given: dict[str, Any]) -> dict[str, Any]:
@@ -1071,8 +1073,11 @@ def _fast_defaults(preset: m.Preset, given: dict[str, Any]) -> dict[str, Any]:
         "attention_dropout_prob": config.attention_probs_dropout_prob,
         "mask_prob": max(0.2, preset.mask_prob),
         "warmup_steps": preset.warmup_steps // 5,
-        "num_train_steps": 8000 if preset is PRESETS["tiny"] else preset.num_train_steps // 10,
+        "num_train_steps": 8000,
     }
+    if preset is not PRESETS["tiny"]:  # at their lower rates, the words and a deep, narrow generator would lag behind
+        defaults |= {"word_rate": 18.0, "generator_units_scale": 0.5, "generator_layers_scale": 0.25}
+        defaults["num_train_steps"] = preset.num_train_steps // 10
     if given.get("objective") != "mlm" and not config.modern:
         defaults |= {"match_weight": 4.0, "restore_weight": 1.0}
     if defaults["optimizer"] == "muon":  # an update's effect on the output grows as the root of width and of depth
@@ -1116,7 +1121,7 @@ def _hold_layout(model: Electra) -> None:
         table.requires_grad_(False)
     for table in _tables(model, "word"):
         table.register_hook(lambda gradient: F.pad(gradient[:, kept:], (kept, 0)))
-        model.rates[table] = _WORD_RATE
+        model.rates[table] = model.args.word_rate
 
 
 def _sinusoids(frequencies: Tensor, like: Tensor) -> Tensor:
@@ -1407,6 +1412,7 @@ def _settings_for_init(args: Settings, starts: dict[str, SavedModel], corpus: Co
         defaults["num_train_steps"] = max(10, math.ceil(3 * corpus.train.rows / rows))
     if args.init and "discriminator" not in starts:
         defaults["objective"] = "mlm"
+    defaults.setdefault("word_rate", Settings.word_rate)  # which every run had before the flag existed
     same_objective = (defaults | given).get("objective", "electra") == then.get("objective")
     has_heads = args.do_train or Path(saved.source).is_file()  # an export has none to score the side losses with
     for name in ("match_weight", "restore_weight"):  # they go on only where that run had them

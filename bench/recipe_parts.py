@@ -20,7 +20,6 @@ PARTS: dict[str, tuple[str, Any]] = {  # what is replaced, and by what
     "copies": ("_aim_at_copies", lambda *_: None),
     "layout": ("_hold_layout", lambda _: None),
     "frequencies": ("Corpus.token_counts", lambda _, vocab: torch.zeros(vocab)),
-    "word-rate": ("_WORD_RATE", 1.0),
 }
 
 if __name__ == "__main__":

@@ -93,6 +93,27 @@ def test_two_ranks_resume_to_the_same_bits_and_learn_what_one_does(shards, fast,
     assert scores["disc_loss"] == pytest.approx(records(fast, "valid")[-1]["disc_loss"], rel=1e-4)
 
 
+def test_larger_presets_get_faster_words_and_a_wide_shallow_generator():
+    for shape, rate, generator in (("tiny", 6, (2, 64)), ("small", 18, (1, 128))):  # of 2 layers, and of 3
+        network = new_model(shape, 128)
+        config = network.configs["generator"]
+        assert (config.num_hidden_layers, config.hidden_size) == generator
+        assert list(network.rates.values()) == [rate]
+    paper = pe.read_settings(["--data", "d", "--output_dir", "o"])
+    assert (paper.generator_units_scale, paper.generator_layers_scale) == (0.25, 1)
+
+
+def test_the_word_rate_scales_the_words_first_step(shards, tmp_path):
+    def words_after(steps, rate):
+        folder = tmp_path / f"{steps}-{rate}"
+        run(*training(shards, folder, steps=steps), "--word_rate", rate, "--do_train")
+        return last_state(folder)["model"]["generator.encoder.embeddings.word.weight"]
+
+    start = words_after(1, 1)  # the first step's rate is 0
+    torch.testing.assert_close(words_after(2, 3) - start, 3 * (words_after(2, 1) - start), atol=1e-6, rtol=1e-3)
+    assert "--word_rate is for" in refuse(*samples.pretraining(shards, tmp_path / "paper"), "--word_rate", 3)
+
+
 def test_the_rate_follows_the_shape_and_is_never_above_tinys():
     def rate(overrides):
         return settings("--model_name", "tiny", "--config_overrides", overrides).lr
@@ -136,7 +157,7 @@ def test_it_trains_a_masked_lm_in_bfloat16_and_a_model_to_go_on_from(shards, fas
     assert "wider" in refuse(*training(shards, tmp_path / "thin"), "--config_overrides", "embedding_size=8")
 
 
-@pytest.mark.parametrize("part", ["neighbours", "copies", "layout", "frequencies", "word-rate"])
+@pytest.mark.parametrize("part", ["neighbours", "copies", "layout", "frequencies"])
 def test_each_ablation_changes_the_run(shards, fast, part, tmp_path):
     run("bench/recipe_parts", part, *training(shards, tmp_path)[1:])
     ours, whole = last_state(tmp_path)["model"], last_state(fast)["model"]

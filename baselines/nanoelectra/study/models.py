@@ -266,7 +266,8 @@ def into_rows(entries: list[Entry]) -> list[list[Entry]]:
     return rows
 
 
-_IF_ABSENT = {"variant": None, "match_weight": 0.0, "restore_weight": 0.0}  # settings that not every run records
+# The settings that not every run records, each with the value that the others had.
+_IF_ABSENT = {"variant": None, "match_weight": 0.0, "restore_weight": 0.0, "word_rate": 6.0}
 
 
 def _require_same_method(one: Entry, other: Entry) -> None:
