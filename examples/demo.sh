@@ -16,8 +16,7 @@ show "${launch[@]}" pretrain_electra.py --data "$out/shards" --output_dir "$out/
 show python extract_backbone.py "$out/run" --output "$out/backbone"
 show python examples/catch_replaced.py "$out/shards" "$out/backbone"
 show "${launch[@]}" finetune_squad.py --backbone_path "$out/backbone" --output_dir "$out/qa" --gpus -1 \
-  --train_file "$out/train.json" --dev_file "$out/dev.json" --epochs 2 --qa_head linear \
-  --hidden_dropout_prob 0 --attention_dropout_prob 0
+  --train_file "$out/train.json" --dev_file "$out/dev.json" --epochs 2 --qa_head linear
 
 python - "$out" <<'END'
 import json, sys, textwrap
