@@ -502,7 +502,8 @@ class Network(nn.Module):
     def transform(self, x: Tensor) -> Tensor:
         if not hasattr(self, "lm_dense"):
             return x
-        return self.lm_norm(F.gelu(self.lm_dense(x)))
+        x = F.gelu(self.lm_dense(x))
+        return self.lm_norm(x.float())  # in bfloat16, a CPU would sum the norm's gradients too coarsely
 
 
 class Generator(Network):

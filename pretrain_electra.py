@@ -1313,14 +1313,16 @@ def _matching_loss(model: Any, x: Tensor, ids: Tensor, segments: Tensor, special
 
 def _add_restoring_head(model: Any) -> None:
     width = model.configs["generator"].embedding_size
-    norm = nn.LayerNorm(width)
-    nn.init.constant_(norm.weight, _OUTPUT_NORM / math.sqrt(width))
-    model.restore = nn.Sequential(m.linear(model.config.hidden_size, width), nn.GELU(), norm)
+    model.restore_dense = m.linear(model.config.hidden_size, width)
+    model.restore_norm = nn.LayerNorm(width)
+    nn.init.constant_(model.restore_norm.weight, _OUTPUT_NORM / math.sqrt(width))
 
 
 def _restoring_loss(model: Any, x: Tensor, batch: Batch) -> Tensor:
     """Return the discriminator's summed loss at naming the original token in each chosen position."""
-    vectors = model.restore(x.take_along_dim(batch.positions[..., None], 1))
+    x = x.take_along_dim(batch.positions[..., None], 1)
+    x = F.gelu(model.restore_dense(x))
+    vectors = model.restore_norm(x.float())
     targets = batch.ids.gather(1, batch.positions)
     losses, _, _ = model.loss_and_sample(model.generator.score_words(vectors), targets, batch.uniforms)
     model.metrics["restore_loss"] = mean_over(losses, batch.used)

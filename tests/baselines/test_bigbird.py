@@ -193,3 +193,9 @@ def test_a_pass_has_half_the_usual_rows_and_the_settings_stay_as_given(tmp_path,
     output = run(*training(shards, tmp_path, "--global_batch_size", 64, "--num_train_steps", 1, "--do_train"))
     assert "32 rows a pass" in output  # of 32 tokens, where a CPU usually takes 2,048
     assert load(tmp_path / "settings.json")["settings"]["batch_size"] is None
+
+
+def test_the_heads_norm_computes_in_float32_under_bfloat16():
+    network = bigbird.BigBird(bigbird.Config(1, 8, 2, 8, 8, 400))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert network.features(torch.randn(3, 8)).dtype == torch.float32

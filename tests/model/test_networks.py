@@ -91,3 +91,14 @@ def test_the_model_refers_to_nothing_in_the_second_half():
     below = {node.name for node in second.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     used = {node.id for node in ast.walk(first) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     assert len(below) > 50 and not below & used
+
+
+@pytest.mark.parametrize("modern", [False, True])
+def test_a_heads_norm_sums_its_gradient_over_many_rows_under_bfloat16(modern):
+    config = model.Config(1, 16, 1, 32, 16, vocab_size=50)
+    generator = model.Generator(model.ModernConfig.like(config) if modern else config)
+    states = torch.randn(16).expand(4096, 16)  # a sum in bfloat16 would stop growing after some 256 equal terms
+    with torch.autocast("cpu", torch.bfloat16):
+        vectors = generator.transform(states)
+    vectors.sum().backward()
+    torch.testing.assert_close(generator.lm_norm.weight.grad, 4096 * vectors[0].detach().float(), rtol=0.02, atol=1)

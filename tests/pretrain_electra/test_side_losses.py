@@ -78,8 +78,8 @@ def test_they_add_to_electras_loss_what_transformers_states_give(job_for, shards
     matching = gaps[is_word].sum() / batch.real.sum()
 
     chosen = torch.zeros_like(batch.real).scatter(1, batch.positions, batch.used)
-    vectors = F.gelu(F.linear(x[chosen], weights["restore.0.weight"], weights["restore.0.bias"]))
-    vectors = F.layer_norm(vectors, vectors.shape[1:], weights["restore.2.weight"], weights["restore.2.bias"])
+    vectors = F.gelu(F.linear(x[chosen], weights["restore_dense.weight"], weights["restore_dense.bias"]))
+    vectors = F.layer_norm(vectors, vectors.shape[1:], weights["restore_norm.weight"], weights["restore_norm.bias"])
     logits = F.linear(vectors, theirs.embeddings.word_embeddings.weight, weights["generator.lm_bias"])
     restoring = F.cross_entropy(logits, batch.ids[chosen])
     assert added.item() == pytest.approx((3 * matching + 2 * restoring).item(), rel=1e-3)
@@ -149,3 +149,15 @@ def test_a_resumed_run_keeps_them_and_refuses_other_weights(shards, fast, tmp_pa
 
 def test_a_masked_lm_has_no_use_for_restoring(shards, tmp_path):
     assert "drop --restore_weight" in refuse(*training(shards, tmp_path), "--objective", "mlm", "--restore_weight", 1)
+
+
+def test_every_norm_computes_in_float32_under_bfloat16(job_for, shards):
+    network, corpus, job = prepared(job_for, shards, "--recipe", "fast")
+    seen = {}
+    for module in network.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.register_forward_hook(lambda norm, inputs, _: seen.update({norm: inputs[0].dtype}))
+    batch = batch_of(network, corpus, corpus.train, range(8), 8, job)
+    with torch.autocast("cpu", torch.bfloat16):
+        network(batch, network.totals(batch))
+    assert network.restore_norm in seen and set(seen.values()) == {torch.float32}

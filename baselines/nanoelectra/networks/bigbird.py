@@ -261,7 +261,8 @@ class BigBird(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         approximation = ACTIVATIONS[self.encoder.config.hidden_act]
-        return self.lm_norm(F.gelu(self.lm_dense(x), approximate=approximation))
+        x = F.gelu(self.lm_dense(x), approximate=approximation)
+        return self.lm_norm(x.float())
 
     def forward(self, ids: Tensor, segments: Tensor, real: Tensor) -> Tensor:
         features = self.features(self.encoder(ids, segments, real))
