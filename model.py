@@ -270,7 +270,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
 
 def attention(qkv: Tensor, bias: Tensor, heads: int, p: float, window: int = 0) -> Tensor:
     """Self-attention with dropout p, from qkv [batch, length, 3 * hidden] to [batch, length, hidden]."""
-    q, k, v = split_heads(qkv, heads)
+    q, k, v = (x.contiguous() for x in split_heads(qkv, heads))  # the products' own copies would be slower
     return _join_heads(_attend(q, k, v, _within(window, bias), p))
 
 
@@ -283,8 +283,10 @@ def _within(window: int, bias: Tensor) -> Tensor:
     return bias.where(distances <= window, -10000.0)
 
 
-def split_heads(qkv: Tensor, heads: int) -> Tensor:
-    return qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)  # [3, batch, heads, length, head size]
+def split_heads(qkv: Tensor, heads: int) -> list[Tensor]:
+    """Return views of the queries, the keys and the values, each [batch, heads, length, head size]."""
+    parts = qkv.unflatten(-1, (3, heads, -1)).unbind(2)  # first, so that their gradients join in one copy
+    return [x.transpose(1, 2) for x in parts]
 
 
 def _join_heads(x: Tensor) -> Tensor:
