@@ -126,7 +126,7 @@ def test_an_oserror_in_ones_own_code_keeps_its_traceback(tmp_path, command):
         ("self.down(F.gelu(self.up(x)))", "self.down(F.gelu(self.up(x), approximate='tanh'))", "Encoder"),
         ("in self.layers:", "in [*self.layers[:-2], self.layers[-1], self.layers[-2]]:", "Encoder"),
         ("position.weight[: ids.shape[1]]", "position.weight[torch.arange(ids.shape[1]) % 256]", "Encoder"),
-        ("self.lm_norm(F.gelu(", "self.lm_norm(F.relu(", "Generator"),
+        ("F.gelu(self.lm_dense(", "F.relu(self.lm_dense(", "Generator"),
         ("F.gelu(self.rtd_dense(", "F.relu(self.rtd_dense(", "Discriminator"),
         ("F.gelu(self.up(x))", "(y := self.up(x)) * (1 + (y / 2**0.5).erf()) / 2", None),  # only the rounding differs
     ],

@@ -54,8 +54,12 @@ def test_it_resumes_and_exports_the_sums(tmp_path, shards, flags, recipe):
     assert_same_logits(tmp_path / "out", "modernbert" if flags else "electra")
 
     output = run(*going_on(tmp_path / "out", shards, tmp_path / "next", *GDES, "--num_train_steps", 1, script=SCRIPT))
-    assert "new weights: none" in output  # and the one step had a rate of 0
-    torch.testing.assert_close(last_state(tmp_path / "next")["model"], state)
+    side_heads = [name for name in state if name.startswith(("match_out.", "restore_"))]  # which no export holds
+    assert f"new weights: {side_heads[0] if side_heads else 'none'}" in output
+    after = last_state(tmp_path / "next")["model"]  # its one step had a rate of 0
+    for name in side_heads:
+        del after[name], state[name]
+    torch.testing.assert_close(after, state)
 
 
 @pytest.mark.parametrize("family", ["roberta", "distilbert"])

@@ -64,7 +64,10 @@ def test_one_export_carries_both_networks(tmp_path, shards, fast, pretrained):
     run("extract_backbone", fast, "--output", tmp_path / "both")
     flags = ["--init", tmp_path / "both", "--dtype", "float32"]
     run(*going_on(shards, tmp_path / "run", *flags, steps=1))
-    assert records(tmp_path / "run", "valid")[0] == pytest.approx(records(fast, "valid")[-1] | {"step": 0}, abs=1e-4)
+    before, after = records(fast, "valid")[-1], records(tmp_path / "run", "valid")[0]
+    for name in ("loss", "match_loss", "near_loss", "restore_loss"):  # no export holds the side losses' heads
+        del before[name], after[name]
+    assert after == pytest.approx(before | {"step": 0}, abs=1e-4)
     assert last_state(tmp_path / "run")["optimizer"].keys() == last_state(fast)["optimizer"].keys()
     run("extract_backbone", pretrained, "--output", tmp_path / "both", "--part", "discriminator", "--overwrite")
     assert model.load_model(str(tmp_path / "both")).pair is None
