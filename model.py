@@ -2391,7 +2391,7 @@ def _compare_dropout(form: _Form, qkv: Tensor, bias: Tensor, heads: int, p: floa
         visible = weights(attention, zeros.float(), zeros.float(), 0.0) > 1e-4
         visible &= real
     dropped = 1 - float(kept[visible].float().mean())
-    by_chance = max(3 / length, 3 / visible.sum() ** 0.5)
+    by_chance = max(3 / length, 3 / visible.sum().float().sqrt().item())
     if abs(dropped - p) > by_chance:
         raise ArithmeticError(f"dropout takes {dropped:.1%} of the weights, not {p:.1%}")
     plain = weights(attention, q.float(), k.float(), 0.0) * kept / (1 - p)
