@@ -1143,10 +1143,13 @@ def states(
     layers = list(encoder.layers)
     last_computes_one = first_only and not encoder.config.modern
     x = encoder.project(encoder.embeddings(ids, segments)).float()
-    if long_rows or not encoder.training:
-        blocks = _blocks_of_equal_rows(real)
+    narrow = x.shape[-1] < 512  # in a wide layer, padding costs more
+    if long_rows and narrow and torch.is_autocast_enabled("cpu"):
+        blocks = _blocks_of_equal_rows(real, multiple=16)  # oneDNN builds bfloat16 kernels for every new length
+    elif long_rows or not encoder.training:
+        blocks = _blocks_of_equal_rows(real, multiple=1)
     else:
-        blocks = _blocks_of_several_rows(real, 8 if x.shape[-1] < 512 else 2)  # in a wide layer, padding costs more
+        blocks = _blocks_of_several_rows(real, 8 if narrow else 2)
     x = blocks.pack(x)
     for layer in layers[:-1] if last_computes_one else layers:
         x = layer(x, blocks)
@@ -1211,21 +1214,25 @@ def _attend_packed(usual: Callable[..., Tensor], qkv: Tensor, bias: Any, *others
 
 
 class _Blocks:
-    """A pass's rows in blocks of these many rows each. Every block is cut to its longest row."""
+    """A pass's rows in blocks of these many rows. A block is cut to its longest row, rounded up to a `multiple`."""
 
-    def __init__(self, real: Tensor, sizes: int | list[int]) -> None:
+    def __init__(self, real: Tensor, sizes: int | list[int], multiple: int = 1) -> None:
+        self.length = real.shape[1]
+        real = F.pad(real, (0, -self.length % multiple))
         self.shape = real.shape
         self.biases = []  # each block's, as [rows, 1, 1, length]
         kept = []
         places = torch.arange(real.numel()).view_as(real)
         for block, block_places in zip(real.split(sizes), places.split(sizes), strict=True):
             length = max(1, int(block.sum(1).max()))
+            length += -length % multiple
             self.biases.append(m.padding_bias(block[:, :length]))
             kept.append(block_places[:, :length].flatten())
         self.places = torch.cat(kept)  # of the tokens that stay, among all the padded rows' tokens
 
     def pack(self, x: Tensor) -> Tensor:
         """Turn [rows, length, width] into [1, tokens, width]. A block that has no rows of x is filled with zeros."""
+        x = F.pad(x, (0, 0, 0, self.shape[1] - self.length))
         x = x.flatten(0, 1).index_select(0, self.places)
         filler = sum(bias.numel() for bias in self.biases) - len(x)
         return F.pad(x, (0, 0, 0, filler))[None]
@@ -1239,13 +1246,15 @@ class _Blocks:
     def unpack(self, x: Tensor) -> Tensor:
         padded = x.new_zeros(self.shape.numel(), x.shape[-1])
         padded.index_copy_(0, self.places, x[0, : len(self.places)])
-        return padded.unflatten(0, self.shape)
+        return padded.unflatten(0, self.shape)[:, : self.length]
 
 
-def _blocks_of_equal_rows(real: Tensor) -> _Blocks:
-    """Leave no padding at all: neighbours share a block only if they are equally long."""
-    _, sizes = real.sum(1).unique_consecutive(return_counts=True)
-    return _Blocks(real, sizes.tolist())
+def _blocks_of_equal_rows(real: Tensor, multiple: int) -> _Blocks:
+    """Pad each row only up to a `multiple`: neighbours share a block if they are then equally long."""
+    lengths = real.sum(1)
+    lengths += -lengths % multiple
+    _, sizes = lengths.unique_consecutive(return_counts=True)
+    return _Blocks(real, sizes.tolist(), multiple)
 
 
 def _blocks_of_several_rows(real: Tensor, rows: int) -> _Blocks:

@@ -39,6 +39,29 @@ def test_states_and_gradients_are_the_plain_encoders(lengths, family, training, 
     model.require_same(fs.states(encoder, ids, segments, real, first_only=True), plain[:, :1], weights)
 
 
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=20), st.sampled_from(list(CONFIGS)))
+def test_rounding_the_lengths_up_changes_no_state_or_gradient(lengths, family):
+    encoder = packed(CONFIGS[family])
+    ids, segments, real = rows_of(lengths)
+    x = encoder.project(encoder.embeddings(ids, segments))
+    blocks = fs._blocks_of_equal_rows(real, multiple=16)
+    x = blocks.pack(x)
+    for layer in encoder.layers:
+        x = layer(x, blocks)
+    rounded = encoder.final_norm(blocks.unpack(x))
+    model.require_same(rounded[real], encoder(ids, segments, real)[real], list(encoder.parameters()))
+
+
+@pytest.mark.parametrize("hidden, shapes", [(16, [(2, 48), (2, 16)]), (512, [(1, 40), (1, 33), (1, 16), (1, 3)])])
+def test_in_bfloat16_a_narrow_layer_attends_over_few_lengths(hidden, shapes):
+    encoder, seen = packed(model.Config(1, hidden, 8, 16, 8, 50)), []
+    encoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[1].biases))
+    with torch.autocast("cpu", torch.bfloat16):
+        x = fs.states(encoder, *rows_of([40, 33, 16, 3]), long_rows=True)
+    assert x.shape == (4, 40, hidden)
+    assert [(len(bias), bias.shape[-1]) for bias in seen] == shapes
+
+
 def test_rotary_angles_stay_exact_enough_at_the_end_of_the_largest_pass():
     encoder = packed(model.ModernConfig(3, 64, 1, 16, 64, 50))
     ids, segments, real = rows_of([128] * 31 + [127])
