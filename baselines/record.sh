@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Our record, from raw text to its scores beside its own untrained start and Google's BERT-Tiny.
+# The masked LM that our ELECTRA's record is held against, from raw text to its scores beside its own untrained start
+# and Google's BERT-Tiny.
 # docs/record.md describes the network and its three stages.
 #
 # Usage: baselines/record.sh TEXT BLIMP SQUAD_TRAIN SQUAD_DEV
