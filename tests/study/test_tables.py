@@ -1,6 +1,7 @@
 """A study's tables and plot, from given scores."""
 
 import csv
+import itertools
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -105,6 +106,20 @@ def test_decayed_ends_and_steps_at_the_full_rate_are_drawn_apart():
     drawn = [(line.get_linestyle(), list(line.get_ydata())) for line in panel.lines if len(line.get_ydata()) > 1]
     assert drawn == [("-", [20, 40]), (":", [0, 10, 30]), ("--", [33, 33]), ("--", [44, 44])]
     assert [line.get_ydata()[0] for line in panel.lines if line.get_markerfacecolor() == "white"] == [10, 30]
+
+
+@pytest.mark.parametrize("budgets", [(1e6, 4e6, 16e6), (1e6, 2e6, 3e6), (5, 5e3, 5e6), tuple(range(1, 11))])
+def test_budgets_that_grow_by_equal_factors_or_by_equal_steps_are_evenly_spaced(budgets):
+    rows = [row("run", [[1.0]], 0, START), *(row("run", [[2.0]], tokens) for tokens in budgets)]
+    figure = plot.draw(report(*rows), "tokens")
+    figure.draw_without_rendering()
+    [panel] = figure.axes
+    control, *places = [panel.transData.transform((tokens, 0))[0] for tokens in (0, *budgets)]
+    gaps = [right - left for left, right in itertools.pairwise(places)]
+    assert gaps == pytest.approx([gaps[0]] * len(gaps))
+    assert panel.bbox.x0 < control < places[0] < places[-1] < panel.bbox.x1
+    if "log" in panel.get_xlabel():
+        assert [float(label.get_text()) for label in panel.get_xticklabels()] == list(panel.get_xticks())
 
 
 def test_models_without_a_known_training_are_drawn_as_bars():

@@ -1,6 +1,7 @@
 """Draws a panel for each task, with the scores against pre-training's tokens or FLOPs. It needs matplotlib."""
 
 import math
+import statistics
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedFormatter, FixedLocator
 
 import model as m
 from nanoelectra.study.models import Phase
@@ -81,6 +83,8 @@ def _is_unfinished(row: Row) -> bool:
 
 def _draw_curves(panel: Any, methods: dict[str, list[Row]], task: str, axis: str) -> None:
     """A method whose amount of pre-training is not known is a dashed level, at the score of its last row."""
+    amounts = [row.amount(axis) for rows in methods.values() for row in rows]
+    _scale_x(panel, [amount.known for amount in amounts if amount.is_whole and amount.known], _AXIS_NAMES[axis])
     for place, rows in enumerate(methods.values()):
         look = _look(place)
         scored = [row for row in rows if row.cells[task].mean is not None]
@@ -90,11 +94,24 @@ def _draw_curves(panel: Any, methods: dict[str, list[Row]], task: str, axis: str
             _draw_curve(panel, placed, task, axis, look)
         elif last.cells[task].mean is not None:
             panel.axhline(last.cells[task].mean, color=look["color"], linestyle="dashed")
-    panel.set_xlabel(_AXIS_NAMES[axis])
-    panel.locator_params(axis="x", nbins=5)
-    panel.ticklabel_format(axis="x", scilimits=(0, 3))
     panel.ticklabel_format(axis="y", useOffset=False)
     panel.grid(axis="y")
+
+
+def _scale_x(panel: Any, amounts: list[float], name: str) -> None:
+    """Take a log scale if a linear one would crowd half of the points into its first third."""
+    if statistics.median_low(amounts) >= max(amounts) / 3:
+        panel.set_xlabel(name)
+        panel.locator_params(axis="x", nbins=5)
+        panel.ticklabel_format(axis="x", scilimits=(0, 3))
+        return
+    powers = range(math.floor(math.log10(min(amounts))), math.floor(math.log10(max(amounts))) + 1)
+    digits = (1, 3) if len(powers) < 4 else (1,)
+    ticks = {digit * 10.0**power: f"{digit}e{power}" for power in powers for digit in digits}
+    panel.set_xlabel(f"{name}, log scale")
+    panel.set_xscale("symlog", linthresh=min(ticks), linscale=0.5)  # linear below the first tick, for the controls at 0
+    panel.xaxis.set_major_locator(FixedLocator([0, *ticks]))
+    panel.xaxis.set_major_formatter(FixedFormatter(["0", *ticks.values()]))
 
 
 def _draw_curve(panel: Any, rows: list[Row], task: str, axis: str, look: dict[str, Any]) -> None:
