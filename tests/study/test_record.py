@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import itertools
 import lzma
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def test_it_goes_from_text_to_its_table_and_resumes(tmp_path, pretrained, squad)
     assert [last_state(tmp_path / name)["step"] for name in ("control", "short", "long", "whole")] == [1, 42, 5, 20]
     with open(tmp_path / "scores/table.csv") as file:
         cells = {(row["model"], row["task"]) for row in csv.DictReader(file) if row["mean"]}
-    assert cells == {(name, task) for name in ("record", "its start", "BERT-Tiny") for task in ("BLiMP", "SQuAD")}
+    assert cells == set(itertools.product(("masked LM", "its start", "BERT-Tiny"), ("BLiMP", "SQuAD")))
     assert ElementTree.parse(tmp_path / "scores/plot.svg")
 
 
