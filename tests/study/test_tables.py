@@ -122,6 +122,12 @@ def test_budgets_that_grow_by_equal_factors_or_by_equal_steps_are_evenly_spaced(
         assert [float(label.get_text()) for label in panel.get_xticklabels()] == list(panel.get_xticks())
 
 
+def test_budgets_just_under_round_numbers_have_those_numbers_as_their_ticks():
+    rows = [row("run", [[1.0]], 0, START), *(row("run", [[2.0]], tokens) for tokens in (9.97e5, 2.99e6, 9.97e6))]
+    [panel] = plot.draw(report(*rows), "tokens").axes
+    assert [label.get_text() for label in panel.get_xticklabels()] == ["0", "1e6", "3e6", "1e7"]
+
+
 def test_models_without_a_known_training_are_drawn_as_bars():
     rows = [row(name, [[score]]) for name, score in {"a": 60.0, "b": -10.0, "c": None}.items()]
     [panel] = plot.draw(report(*rows), "flops").axes

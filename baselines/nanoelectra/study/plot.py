@@ -105,11 +105,14 @@ def _scale_x(panel: Any, amounts: list[float], name: str) -> None:
         panel.locator_params(axis="x", nbins=5)
         panel.ticklabel_format(axis="x", scilimits=(0, 3))
         return
-    powers = range(math.floor(math.log10(min(amounts))), math.floor(math.log10(max(amounts))) + 1)
-    digits = (1, 3) if len(powers) < 4 else (1,)
+    least, most = min(amounts), max(amounts)
+    powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
+    digits = (1, 3) if most < 300 * least else (1,)
     ticks = {digit * 10.0**power: f"{digit}e{power}" for power in powers for digit in digits}
+    ticks = {tick: label for tick, label in ticks.items() if 0.8 * least < tick < 1.2 * most}
     panel.set_xlabel(f"{name}, log scale")
-    panel.set_xscale("symlog", linthresh=min(ticks), linscale=0.5)  # linear below the first tick, for the controls at 0
+    panel.set_xscale("symlog", linthresh=least, linscale=0.5)  # linear up to the first point, for the controls at 0
+    panel.minorticks_off()
     panel.xaxis.set_major_locator(FixedLocator([0, *ticks]))
     panel.xaxis.set_major_formatter(FixedFormatter(["0", *ticks.values()]))
 
