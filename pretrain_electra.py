@@ -1794,6 +1794,8 @@ def _report_costs(plan: Plan, state: dict[str, Any], lines: list[dict[str, Any]]
     epochs = steps * rows / corpus.train.rows
     flops = steps * tokens * state["info"]["flops_per_token"]
     say(f"the run: {steps * tokens:,.0f} tokens, {epochs:.3g} epochs, {flops:.2e} FLOPs")
+    if not (plan.state or plan.starts):  # otherwise the size is settled
+        say(f"size: {_size_for(flops)}")
 
     seconds = tokens / float(np.median([line["tokens_per_s"] for line in lines]))
     evaluations = math.ceil(steps / args.eval_interval) if args.do_eval else 0
@@ -1805,6 +1807,15 @@ def _report_costs(plan: Plan, state: dict[str, Any], lines: list[dict[str, Any]]
     if job.cuda:
         peak = torch.cuda.max_memory_reserved()
     say(f"peak memory: {peak / 1e9:.2f} GB a process")
+
+
+def _size_for(flops: float) -> str:
+    """Return the advice of docs/learning.md on what to train from scratch with these FLOPs."""
+    if flops < 1e14:
+        return "under 1e14 FLOPs, take --model_name tiny --recipe fast"
+    if flops <= 2e15:
+        return "from 1e14 to 2e15 FLOPs, take --recipe fast with 6 layers of 192 units; docs/learning.md has the flags"
+    return "over 2e15 FLOPs, take --model_name small or a larger preset; we have not compared sizes there"
 
 
 def _report_disk(args: Settings, checkpoint_bytes: int, folder: Path) -> None:
