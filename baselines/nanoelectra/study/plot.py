@@ -109,6 +109,7 @@ def _scale_x(panel: Any, amounts: list[float], name: str) -> None:
     powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
     digits = (1, 3) if most < 300 * least else (1,)
     ticks = {digit * 10.0**power: f"{digit}e{power}" for power in powers for digit in digits}
+    # The slack keeps the tick at 1e14 for a budget of 9.97e13.
     ticks = {tick: label for tick, label in ticks.items() if 0.8 * least < tick < 1.2 * most}
     panel.set_xlabel(f"{name}, log scale")
     panel.set_xscale("symlog", linthresh=least, linscale=0.5)  # linear up to the first point, for the controls at 0
