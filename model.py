@@ -4893,6 +4893,9 @@ class Log:
         return tqdm.format_interval(seconds_a_step * (self.last - self.step))
 
     def write(self, step: int, split: str, metrics: dict[str, float], remark: str) -> None:
+        if self.step == self._resumed.step:  # an evaluation before the job's first step must not lower its speed
+            self._resumed = self._resumed._replace(time=time.monotonic())
+            self.last_line = self._resumed
         record = {name: x if math.isfinite(x) else None for name, x in metrics.items()}
         with open(self._folder / "metrics.jsonl", "a") as file:
             file.write(json.dumps({"step": step, "split": split, **record}) + "\n")

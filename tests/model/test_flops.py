@@ -1,4 +1,4 @@
-"""The FLOPs and the MFU that a run logs."""
+"""The FLOPs, the speed and the MFU that a run logs."""
 
 import re
 from dataclasses import replace
@@ -89,3 +89,28 @@ def test_mfu_is_given_only_for_a_known_card(job_for, shards, monkeypatch):
     for card, known in (("NVIDIA H100 80GB HBM3", {"mfu": 0.5}), ("NVIDIA RTX A1000", {})):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda card=card: card)
         assert model.speed(989e12, 2, job) == {"tflops": 494.5} | known
+
+
+DAY = 86400
+EVALUATIONS_TAKE_A_DAY = f"""
+import time, model
+clock, log, days = time.monotonic, model.Run.log, []
+time.monotonic = lambda: clock() + {DAY} * len(days)
+
+def log_a_day_later(run, step, split, *rest):
+    if split == "valid":
+        days.append(step)
+    log(run, step, split, *rest)
+
+model.Run.log = log_a_day_later
+"""
+
+
+def test_an_evaluation_before_the_first_step_counts_as_elapsed_but_not_against_the_speed(tmp_path, shards, pretrained):
+    flags = ["--data", shards, "--init", pretrained, "--output_dir", tmp_path / "run", "--num_train_steps", 2]
+    output = run("pretrain_electra", *flags, "--dtype", "float32", prelude=EVALUATIONS_TAKE_A_DAY)
+    evaluation, first_step = model.read_log(tmp_path / "run")[:2]
+    assert (evaluation["step"], evaluation["split"]) == (0, "valid")
+    assert first_step["elapsed"] >= DAY
+    assert first_step["tokens"] / first_step["tokens_per_s"] < DAY
+    assert re.search(r"left (\S+)", output)[1].count(":") == 1  # minutes and seconds, with no hours
