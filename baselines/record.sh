@@ -80,4 +80,4 @@ python "$root/baselines/compare_models.py" --output_dir scores --seeds 1 --rates
   --models "masked LM=record" "its start=start" "BERT-Tiny=${PEER:-google/bert_uncased_L-2_H-128_A-2}" --tasks \
   "BLiMP: blimp --data_dir ${2@Q} --metric accuracy_on_the_rest" \
   "SQuAD: squad --train_file ${3@Q} --dev_file ${4@Q} --qa_head linear --epochs 1 --max_seq_length 384
-     --layerwise_decay 0.8 --hidden_dropout_prob 0 --attention_dropout_prob 0 --dtype bfloat16"
+     --layerwise_decay 0.8 --hidden_dropout_prob 0 --attention_dropout_prob 0"

@@ -41,6 +41,7 @@ def test_it_goes_from_text_to_its_table_and_resumes(tmp_path, pretrained, squad)
     with open(tmp_path / "scores/table.csv") as file:
         cells = {(row["model"], row["task"]) for row in csv.DictReader(file) if row["mean"]}
     assert cells == set(itertools.product(("masked LM", "its start", "BERT-Tiny"), ("BLiMP", "SQuAD")))
+    assert "--dtype" not in (tmp_path / "scores/table.md").read_text()  # many processors only emulate bfloat16
     assert ElementTree.parse(tmp_path / "scores/plot.svg")
 
 
